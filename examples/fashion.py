@@ -1,0 +1,29 @@
+"""Fashion-MNIST shirts (Xiao, Rasul and Vollgraf, 2017; MIT licence), with their right halves hidden."""
+
+import gzip
+from pathlib import Path
+
+import numpy as np
+import torch
+
+DEBIAN_FOLDER = "/usr/share/datasets/fashion-mnist"
+MODEL = Path(__file__).parent / "pretrained" / "fashion-shirts"
+MASK = (torch.arange(28) >= 14).expand(28, 28)
+VALIDATION = 256  # The last training shirts are kept back for choosing settings.
+
+
+def shirts(split, folder=DEBIAN_FOLDER):
+    """`(B, 1, 28, 28)` in [0, 1], for the split "train", "validation" or "test"."""
+
+    def read(kind, header):
+        path = Path(folder) / f"{'t10k' if split == 'test' else 'train'}-{kind}-ubyte.gz"
+        if not path.is_file():
+            raise SystemExit(
+                f"{path} is missing. Install Debian's dataset-fashion-mnist, or pass --data with the folder "
+                "of the publisher's four .gz files."
+            )
+        return np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=header)
+
+    images = read("images-idx3", 16).reshape(-1, 1, 28, 28)[read("labels-idx1", 8) == 6]
+    part = {"train": slice(-VALIDATION), "validation": slice(-VALIDATION, None), "test": slice(None)}[split]
+    return torch.from_numpy(images[part]) / 255

@@ -1,0 +1,23 @@
+"""Train the inpainting model of the paper's section 5.3."""
+
+import argparse
+
+import torch
+
+import torchsde_degenerate as td
+from examples import fashion
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output")
+    parser.add_argument("--data", default=fashion.DEBIAN_FOLDER)
+    parser.add_argument("--steps", type=int, default=5000)
+    parser.add_argument("--window", type=float, help="use the paper's target with this ε")
+    args = parser.parse_args()
+
+    images = fashion.shirts("train", args.data)
+    images = torch.cat([images, images.flip(3)])  # A mirrored shirt is a shirt.
+    pipe = td.train_inpainting(
+        images, fashion.MASK, components=256, window=args.window, steps=args.steps, seed=0
+    )
+    pipe.save_pretrained(args.output)

@@ -1,0 +1,66 @@
+"""Condition any torchsde SDE on where it ended, degenerate noise included."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ._bridge import Bridge
+from ._dataset import PathDataset
+from ._fitting import fit, fit_endpoint_law
+from ._loss import DegenerateBridgeLoss
+from ._mixin import DegenerateSDEMixin
+from ._networks import ControlNetwork
+from ._paths import Paths
+from ._plotting import plot_paths
+from ._projection import project, projector
+from ._recording import record
+from ._sampling import Samples
+from ._torchsde import RecordingBrownian
+
+if TYPE_CHECKING:
+    from ._diffusers import (
+        DegenerateBridgePipeline,
+        DegenerateBridgeScheduler,
+        DiffusersSDE,
+        ImageSubspace,
+        InpaintingLoss,
+        load_images,
+        train_inpainting,
+    )
+
+__version__ = "0.1.0"
+__all__ = [
+    "Bridge",
+    "ControlNetwork",
+    "DegenerateBridgeLoss",
+    "DegenerateBridgePipeline",
+    "DegenerateBridgeScheduler",
+    "DegenerateSDEMixin",
+    "DiffusersSDE",
+    "ImageSubspace",
+    "InpaintingLoss",
+    "PathDataset",
+    "Paths",
+    "RecordingBrownian",
+    "Samples",
+    "fit",
+    "fit_endpoint_law",
+    "load_images",
+    "plot_paths",
+    "project",
+    "projector",
+    "record",
+    "train_inpainting",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Importing diffusers takes seconds, so only those who use it pay.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("._diffusers", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,47 @@
+"""Derivatives of users' functions, which need not have any that autograd can see."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+from torch import Tensor
+
+
+@contextmanager
+def differentiating() -> Iterator[None]:
+    """Autograd, also inside a caller's `no_grad` or `inference_mode`. Clone what was made outside."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def jacobian(fn: Callable[[Tensor], Tensor], x: Tensor, step: Tensor | float, k: int) -> Tensor:
+    """`(N, k, p)` for `fn` from `(N, p)` to `(N, k)`. `fn` may be given several copies of the batch.
+
+    Central differences, unless p is so much larger than k that backward passes are far cheaper.
+    """
+    num, p = x.shape
+    if p > 32 * k:
+        with suppress(RuntimeError), differentiating():
+            leaf = x.clone().requires_grad_()
+            rows = [torch.autograd.grad(one, leaf, retain_graph=True)[0] for one in fn(leaf).sum(0)]
+            return torch.stack(rows, 1)
+    columns = []
+    axes = torch.arange(p, device=x.device)
+    for chosen in axes.split(max(1, 2**21 // x.numel())):
+        shift = ((chosen[:, None] == axes).to(x.dtype) * step)[:, None]
+        up, down = x + shift, x - shift
+        above, below = fn(torch.cat([up, down]).flatten(0, 1)).reshape(2, len(chosen), num, k)
+        columns.append((above - below) / (up - down).sum(2, keepdim=True))
+    return torch.cat(columns).permute(1, 2, 0)
+
+
+def spread(x: Tensor) -> Tensor:
+    """The standard deviation of each column, in float64 so that neither 1e-25 nor 1e25 is lost."""
+    return x.double().std(0, correction=0).to(x.dtype)
+
+
+def magnitude(x: Tensor) -> Tensor:
+    """A size that nine in ten values of each column stay under; it sets the level of rounding."""
+    return x.abs().kthvalue(1 + int(0.9 * (len(x) - 1)), 0).values

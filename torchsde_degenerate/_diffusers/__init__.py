@@ -1,0 +1,18 @@
+"""The diffusers classes. Nothing below this package imports it, so SDE users never load diffusers."""
+
+from .frozen import DiffusersSDE
+from .images import load_images
+from .pipeline import DegenerateBridgePipeline
+from .scheduler import DegenerateBridgeScheduler
+from .subspace import ImageSubspace
+from .training import InpaintingLoss, train_inpainting
+
+__all__ = [
+    "DegenerateBridgePipeline",
+    "DegenerateBridgeScheduler",
+    "DiffusersSDE",
+    "ImageSubspace",
+    "InpaintingLoss",
+    "load_images",
+    "train_inpainting",
+]

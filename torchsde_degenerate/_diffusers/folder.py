@@ -1,0 +1,117 @@
+"""Saved folders: written so that the earlier model survives a failure, read without running their code."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load, save_file
+from torch import Tensor
+
+FORMAT_VERSION = 1
+INDEX = "model_index.json"
+# The only classes a folder may name. These names are part of the format and never follow the code.
+CLASSES = {
+    "scheduler": ["torchsde_degenerate", "DegenerateBridgeScheduler"],
+    "unet": ["diffusers", "UNet2DModel"],
+    "subspace": ["torchsde_degenerate", "ImageSubspace"],
+    "bridge": ["torchsde_degenerate", "Bridge"],
+}
+_PIPELINE = "DegenerateBridgePipeline"
+_WEIGHTS = "diffusion_pytorch_model.safetensors"
+_PREVIOUS = ".previous"
+
+Part = tuple[dict[str, Any], dict[str, Tensor]]
+
+
+def _files(name: str) -> list[str]:
+    if name == "scheduler":
+        return ["scheduler/scheduler_config.json"]
+    return [f"{name}/config.json", f"{name}/{_WEIGHTS}"]
+
+
+def write_folder(folder: Path, parts: dict[str, Part]) -> None:
+    """Replace the model in `folder`, and leave its other files alone.
+
+    While files are being replaced, a whole copy of the earlier model stands in `.previous`, where
+    `read_folder` looks first. One rename then removes it, so a save that dies anywhere changes nothing.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    owned = [file for name in CLASSES for file in _files(name)] + [INDEX]
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as scratch:
+        new, old = Path(scratch, "new"), Path(scratch, "old")
+        index = {"_class_name": _PIPELINE, "format_version": FORMAT_VERSION}
+        _write_json(new / INDEX, index | {name: CLASSES[name] for name in parts})
+        for name, (config, tensors) in parts.items():
+            _write_json(new / _files(name)[0], config)
+            if tensors:
+                copies = {key: value.detach().cpu().contiguous().clone() for key, value in tensors.items()}
+                save_file(copies, new / name / _WEIGHTS, metadata={"format": "pt"})
+                shutil.copymode(new / INDEX, new / name / _WEIGHTS)
+
+        if (folder / INDEX).exists() and not (folder / _PREVIOUS).exists():
+            _transfer(folder, old, owned, shutil.copyfile)
+            old.rename(folder / _PREVIOUS)
+        stale = [file for file in owned if not (new / file).exists() and (folder / _PREVIOUS / file).exists()]
+        _transfer(new, folder, owned, Path.replace)
+        for file in stale:
+            (folder / file).unlink(missing_ok=True)
+        if (folder / _PREVIOUS).exists():
+            (folder / _PREVIOUS).rename(Path(scratch, "replaced"))
+
+
+def _transfer(source: Path, target: Path, files: list[str], how: Callable[[Path, Path], Any]) -> None:
+    for file in files:
+        if (source / file).exists():
+            (target / file).parent.mkdir(parents=True, exist_ok=True)
+            how(source / file, target / file)
+
+
+def _write_json(path: Path, value: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def read_folder(folder: Path) -> dict[str, Part]:
+    if (folder / _PREVIOUS).exists():
+        folder = folder / _PREVIOUS
+    index = _read(folder / INDEX, json.loads)
+    version = index.pop("format_version", None)
+    if (kind := index.pop("_class_name", None)) != _PIPELINE:
+        raise ValueError(f"{folder} names the foreign class {kind!r}; expected {_PIPELINE}.")
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"{folder} has format version {version!r}, but this release reads version {FORMAT_VERSION}. "
+            "If the folder is newer, upgrade torchsde-degenerate."
+        )
+    names = [name for name in index if not name.startswith("_")]
+    for name in names:
+        if index[name] != CLASSES.get(name):
+            raise ValueError(
+                f"{folder / INDEX} names the foreign class {index[name]!r} for {name!r}; expected "
+                f"{CLASSES.get(name)}. Code that a folder names is never loaded."
+            )
+    if set(names) not in ({"scheduler", "bridge"}, {"scheduler", "unet", "subspace"}):
+        raise ValueError(f"{folder / INDEX} is incomplete: it lists only {names}. Save the model again.")
+    parts = {}
+    for name in names:
+        config, *weights = (folder / file for file in _files(name))
+        settings = _read(config, json.loads)
+        if (kind := settings.get("_class_name")) != CLASSES[name][1]:
+            raise ValueError(f"{config} names the foreign class {kind!r}; expected {CLASSES[name][1]}.")
+        parts[name] = settings, _read(weights[0], load) if weights else {}
+    return parts
+
+
+def _read(path: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
+    if not path.is_file():
+        raise FileNotFoundError(f"The saved model is incomplete: {path} is missing. Copy or save it again.")
+    try:
+        return dict(parse(path.read_bytes()))
+    except (ValueError, TypeError, SafetensorError) as error:
+        raise ValueError(f"{path} is truncated or damaged ({error}). Copy or save it again.") from error

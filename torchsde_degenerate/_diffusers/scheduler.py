@@ -1,0 +1,205 @@
+"""The bridge as a diffusers scheduler.
+
+Time runs forward, from the start x0 at t0 to the data at T, with τ = T − t left. A timestep is the
+elapsed share of [t0, T] times `num_train_timesteps`, the range that diffusers' time embeddings expect.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from diffusers import ConfigMixin, SchedulerMixin
+from diffusers.configuration_utils import register_to_config
+from diffusers.utils import BaseOutput
+from diffusers.utils.torch_utils import randn_tensor
+from torch import Tensor
+
+from .._dynamics import Dynamics, euler_step
+from .._inputs import as_grid, as_states, check_choice, check_count, check_shape
+from .._noise import Diagonal, Sigma
+from .subspace import ImageSubspace
+
+Generators = torch.Generator | list[torch.Generator] | None
+
+
+@dataclass
+class DegenerateBridgeSchedulerOutput(BaseOutput):
+    """`prev_sample` is the next state; diffusers names it for models that run backwards."""
+
+    prev_sample: Tensor
+
+
+class DegenerateBridgeScheduler(SchedulerMixin, ConfigMixin):
+    """Steps dX = (b + σu) dt + σ dB. It is a Brownian bridge from zero until `set_sde` says otherwise.
+
+    Args:
+        num_train_timesteps: The timestep of T.
+        t0, t1: The SDE's first and last time.
+        prediction_type: The model predicts the `"endpoint"` X_T or the `"control"` u, in Brownian space.
+        timestep_spacing: `"uniform"`, or `"refined"` near T.
+    """
+
+    order = 1
+    init_noise_sigma = 0.0  # A bridge starts at a point.
+
+    @register_to_config
+    def __init__(
+        self,
+        *,
+        num_train_timesteps: int = 1000,
+        t0: float = 0.0,
+        t1: float = 1.0,
+        prediction_type: str = "endpoint",
+        timestep_spacing: str = "refined",
+    ) -> None:
+        check_choice(prediction_type, "prediction_type", ("endpoint", "control"))
+        check_choice(timestep_spacing, "timestep_spacing", ("uniform", "refined"))
+        t0, t1 = as_grid([float(t0), float(t1)]).tolist()
+        steps = check_count(num_train_timesteps, "num_train_timesteps")
+        self.register_to_config(num_train_timesteps=steps, t0=t0, t1=t1)  # As plain JSON values.
+        self.set_sde(None)
+        self.set_timesteps(steps)
+
+    def set_sde(self, sde: Any, x0: Any = None) -> None:
+        """Step an `ImageSubspace`, a torchsde SDE, or (`None`) Brownian motion.
+
+        `x0` is the one state that `add_noise` starts from; the default is zero, or the subspace's mean.
+        """
+        self._sde = sde
+        self._dynamics: Dynamics | None = None
+        self._x0 = None if x0 is None else as_states(x0, sde)
+
+    def set_timesteps(
+        self, num_inference_steps: int | None = None, device: Any = None, timesteps: Any = None
+    ) -> None:
+        """Choose the grid: a number of steps, or the increasing timesteps at which steps begin."""
+        if (num_inference_steps is None) == (timesteps is None):
+            raise ValueError("Pass exactly one of num_inference_steps and timesteps.")
+        last = self.config.num_train_timesteps
+        if timesteps is None:
+            count = check_count(num_inference_steps, "num_inference_steps")
+            left = torch.linspace(1, 0, count + 1, dtype=torch.float64)
+            share = 1 - (left**2 if self.config.timestep_spacing == "refined" else left)
+        else:
+            share = torch.tensor([*map(float, timesteps), last], dtype=torch.float64) / last
+            if len(share) < 2 or share[0] < 0 or not (share.diff() > 0).all():
+                raise ValueError(f"timesteps must increase strictly within [0, {last}); got {timesteps}.")
+        self.ts = self.config.t0 + share * (self.config.t1 - self.config.t0)
+        self._timesteps = (share[:-1] * last).float()
+        self.timesteps = self._timesteps.to(device)
+        self.num_inference_steps = len(self.timesteps)
+        self._dynamics, self._next = None, 0
+
+    def __len__(self) -> int:
+        return self.config.num_train_timesteps
+
+    def scale_model_input(self, sample: Tensor, timestep: Any = None) -> Tensor:
+        return sample
+
+    def step(
+        self,
+        model_output: Tensor,
+        timestep: float | Tensor,
+        sample: Tensor,
+        generator: Generators = None,
+        return_dict: bool = True,
+        variance: Tensor | float | None = None,
+    ) -> DegenerateBridgeSchedulerOutput | tuple[Tensor]:
+        """One Euler step of the controlled equation. The last one adds no noise.
+
+        `variance` is that of the endpoint given the present, in each noise channel. With it the noise has
+        the variance of a bridge's step, h (τ − h)/τ + (h/τ)² variance; without it, Euler's h.
+        """
+        k = self._index(timestep)
+        h, tau = float(self.ts[k + 1] - self.ts[k]), float(self.ts[-1] - self.ts[k])
+        x = _flat(sample)
+        b, sigma, noise_shape = self._coefficients(k, sample)
+        if self.config.prediction_type == "control":
+            u = _flat(check_shape(model_output, "The predicted control", (len(x), *noise_shape)))
+        else:
+            endpoint = _flat(check_shape(model_output, "The predicted endpoint", sample.shape))
+            u = sigma.solve((endpoint - x) / tau - b)
+        dB = u.to(x.dtype) * h
+        if k + 1 < self.num_inference_steps:
+            if isinstance(generator, list) and len(generator) != len(x):
+                raise ValueError(f"Got {len(generator)} generators for {len(x)} samples; pass one for each.")
+            spread = h if variance is None else h * (tau - h) / tau + (h / tau) ** 2 * variance
+            dB = dB + spread**0.5 * randn_tensor(dB.shape, generator, x.device, x.dtype)
+        result = euler_step(x, b, sigma, h, dB).reshape(sample.shape).to(sample.dtype)
+        self._next = (k + 1) % self.num_inference_steps
+        return DegenerateBridgeSchedulerOutput(prev_sample=result) if return_dict else (result,)
+
+    def add_noise(self, original_samples: Tensor, noise: Tensor, timesteps: Tensor) -> Tensor:
+        """The bridge from x0 to `original_samples` at `timesteps`. `noise` is standard, in Brownian space."""
+        x, _, _, _ = self._bridge(original_samples, noise, timesteps)
+        return x.reshape(original_samples.shape).to(original_samples.dtype)
+
+    def get_target(
+        self,
+        sample: Tensor,
+        noise: Tensor,
+        timesteps: Tensor,
+        window: float | None = None,
+        generator: Generators = None,
+    ) -> Tensor:
+        """What the model should predict from `add_noise(sample, noise, timesteps)`.
+
+        By default this is the terminal target (B_T − B_t)/τ of Theorem 11. With `window` = ε it is the
+        paper's (B_{t+ε} − B_t)/ε. An endpoint model gets the endpoint that the target points to.
+        """
+        x, u, tau, sigma = self._bridge(sample, noise, timesteps)
+        if window is not None:
+            if not window > 0:
+                raise ValueError(f"window must be a positive time; got {window!r}.")
+            spread = (1 / window - 1 / tau).clamp_min(0).sqrt()
+            u = u + spread * sigma.projection()(randn_tensor(u.shape, generator, u.device, u.dtype))
+        if self.config.prediction_type == "control":
+            return u.reshape(noise.shape).to(sample.dtype)
+        return (x + tau * sigma.apply(u)).reshape(sample.shape).to(sample.dtype)
+
+    def _bridge(self, data: Tensor, noise: Tensor, timesteps: Tensor) -> tuple[Tensor, Tensor, Tensor, Sigma]:
+        """X_t, the terminal target, τ and σ."""
+        end = _flat(data)
+        b, sigma, noise_shape = self._coefficients(0, data)
+        if self._dynamics is not None:
+            later, other, _ = self._coefficients(self.num_inference_steps - 1, 2 * data + 1)
+            if b.any() or later.any() or not (sigma.values() == other.values()).all():
+                raise ValueError(
+                    "add_noise and get_target need an SDE with no drift and constant σ, whose bridge is "
+                    "Gaussian. Train on any other with record and DegenerateBridgeLoss."
+                )
+        x0 = self._sde.mean if self._x0 is None and isinstance(self._sde, ImageSubspace) else self._x0
+        start = 0 if x0 is None else x0.to(end).flatten()
+        span = self.config.t1 - self.config.t0
+        share = torch.as_tensor(timesteps).to(end).reshape(-1, 1) / self.config.num_train_timesteps
+        total = sigma.solve(end - start)
+        noise = sigma.projection()(_flat(check_shape(noise, "noise", (len(end), *noise_shape))))
+        B = share * total + (span * share * (1 - share)).sqrt() * noise
+        tau = (span * (1 - share)).clamp_min(span * 1e-7)
+        return start + sigma.apply(B), (total - B) / tau, tau, sigma
+
+    def _coefficients(self, k: int, sample: Tensor) -> tuple[Tensor, Sigma, tuple[int, ...]]:
+        x = _flat(sample)
+        if self._sde is None:
+            return torch.zeros_like(x), Diagonal(torch.ones_like(x[:1])), sample.shape[1:]
+        if isinstance(self._sde, ImageSubspace):
+            return torch.zeros_like(x), self._sde.sigma(), (self._sde.noise_size,)
+        if self._dynamics is None or self._dynamics.like.dtype != x.dtype:
+            self._dynamics = Dynamics(self._sde, x.reshape(sample.shape), self.ts)
+        return *self._dynamics.at(k, x), self._dynamics.noise_shape
+
+    def _index(self, timestep: float | Tensor) -> int:
+        value = float(torch.as_tensor(timestep).flatten()[0])
+        # Near T a long refined grid can round two timesteps to one, so the expected step comes first.
+        if value == self._timesteps[self._next]:
+            return self._next
+        gap, k = (self._timesteps - value).abs().min(0)
+        if gap > 1e-6 * self.config.num_train_timesteps:
+            raise ValueError(f"The timestep {value:g} is not one of scheduler.timesteps.")
+        return int(k)
+
+
+def _flat(x: Tensor) -> Tensor:
+    return x.flatten(1).to(torch.promote_types(x.dtype, torch.float32))

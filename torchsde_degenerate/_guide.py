@@ -1,0 +1,182 @@
+"""The analytic part of the control: a Kalman smoother for a linear approximation of the SDE.
+
+The drift is regressed on the state along trial paths, so no derivative is needed. That gives, at step k,
+a forecast of G(X_K) that is linear in the step's standardised noise w:
+
+    y = forecast(x) + F w + N(0, C),    F = √h H L σ(x),
+
+where L carries the next state to the end, H is G's slope, and C holds the later noise, the observation's
+noise and the measured error of the approximation. The law of w given y is the guide's proposal. It is
+exact for a linear SDE, and for any smooth one in the last steps, where the control is stiffest.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._calculus import jacobian, magnitude, spread
+from ._inputs import check_memory
+from ._noise import Sigma, matvec
+from ._observation import Observation
+from ._random import normal
+
+LARGEST_STATE = 128  # Above this size nothing of shape n × n is formed, and the drift is not linearised.
+
+
+class Gain(NamedTuple):
+    """One step's algebra, with A Aᵀ = C + F Fᵀ and B Bᵀ = C. The leading axis is N or 1."""
+
+    whiten: Tensor  # A⁻¹.
+    rows: Tensor  # A⁻¹ F. The mean of w is its transpose times z = A⁻¹ (y − forecast).
+    shrink: Tensor  # (A + B)⁻¹ F. S = I − rowsᵀ shrink is a square root of w's covariance.
+    log_shrink: Tensor  # log det S.
+    log_width: Tensor  # log det A.
+    slope: Tensor | None  # H, where it is not already part of L.
+
+
+@dataclass
+class Guide:
+    """Tables by step. They forecast p numbers: G itself if it is affine, and otherwise the state."""
+
+    observation: Observation
+    additive: bool
+    offset: Tensor  # The forecast is offset + on_state x + lead ∘ (carry b).
+    on_state: Tensor
+    lead: Tensor
+    carry: Tensor  # L.
+    future: Tensor  # The covariance that later noise adds, (K, p, p).
+    present: Tensor  # The usual variance that this step adds, (K, p).
+    bias: Tensor
+    rest: Tensor  # The covariance of the observation's noise and the approximation's error.
+    floor: Tensor  # The least step for differences of G.
+    _gains: dict[int, Gain] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def fit(
+        cls, observation: Observation, xs: Tensor, generator: torch.Generator | None, blur: float = 0.0
+    ) -> Guide | None:
+        """Linearise along `xs` `(K + 1, N, n)`, for the observation widened by `blur`."""
+        dynamics, slope, guided = observation.dynamics, observation.slope, observation.guided
+        K, n, large = dynamics.K, dynamics.n, dynamics.n > LARGEST_STATE
+        if not len(guided) or (slope is None and large):
+            return None
+        g = observation.value(xs[-1])[:, guided].double()
+        L = (torch.eye(n).to(g) if slope is None else slope).double()
+        p, k = len(L), len(guided)
+        check_memory((4, K, p, p), torch.float64, "The guide's tables", "Observe fewer values")
+        ends = xs[-1].double() if slope is None else g
+        c = (ends - xs[-1].double() @ L.T).mean(0)
+        eps = torch.finfo(xs.dtype).eps
+        floor = 1e-3 * spread(xs[:, :64].flatten(0, 1)) + 100 * eps * magnitude(xs[-1])
+        floor = torch.where(floor > 0, floor, 1)
+        rounding = eps * (magnitude(g) + observation.scale[guided])
+        noise = torch.diag(observation.width(blur)[guided].double() ** 2 + rounding**2)
+        maps = [g.new_zeros(1 if large else K, p, n) for _ in range(2)]
+        shapes = (K, p), (K, p), (K, p, p), (K, p), (K, k), (K, k, k)
+        offset, lead, future, present, bias, rest = (g.new_zeros(shape) for shape in shapes)
+        additive = dynamics.is_additive(xs)
+        self = cls(observation, additive, offset, maps[0], lead, maps[1], future, present, bias, rest, floor)
+
+        driven, P = torch.zeros_like(ends), g.new_zeros(p, p)
+        for j in reversed(range(K)):
+            h, (b, sigma) = dynamics.hs[j], dynamics.at(j, xs[j])
+            x, pull = xs[j].double(), b.double() @ L.T
+            intercept, B = (pull.mean(0), 0 * L) if large else self._regress(j, xs[j], L, generator)
+            unexplained, here = pull - intercept - x @ B.T, x @ L.T + h * pull
+            driven += xs[j + 1].double() @ L.T - here
+            error = ends - c - here - driven
+            # The part of the drift that the line misses now persists for a while.
+            persists = (error * unexplained).sum(0) / unexplained.square().sum(0)
+            persists = persists.nan_to_num(0).clamp(0, float(dynamics.ts[-1] - dynamics.ts[j + 1]))
+            offset[j], lead[j], future[j] = c - persists * intercept, h + persists, P
+            self.on_state[0 if large else j], self.carry[0 if large else j] = L - persists[:, None] * B, L
+            F = (dynamics.at(j, xs[j, :1])[1] if additive else sigma).left(L[None])
+            added = h * torch.einsum("npd,nqd->pq", F, F) / len(F)
+            present[j], error = added.diagonal(), error - persists * unexplained
+            if slope is None:
+                forecast, H = self._through_observe(j, (c + here + persists * unexplained).to(xs))
+                error = (g - forecast - matvec(H.double(), driven)).nan_to_num(0, 0, 0)
+            bias[j] = error.mean(0)
+            rest[j] = noise + torch.cov(error.T, correction=0).reshape(k, k)
+            c, L, P = c + h * intercept, L + h * B, P + added
+        return self
+
+    def __call__(
+        self, k: int, x: Tensor, b: Tensor, sigma: Sigma, y: Tensor, h: float | None = None
+    ) -> tuple[Tensor, Gain]:
+        """z and the gain at step k. `h` is the part of the step that is left, if not all of it."""
+        dynamics, row = self.observation.dynamics, min(k, len(self.carry) - 1)
+        lead = self.lead[k] if h is None else self.lead[k] + h - dynamics.hs[k]
+        on_drift = (lead[:, None] * self.carry[row]).to(x)
+        forecast = torch.addmm(self.offset[k].to(x), x, self.on_state[row].to(x).T).addmm_(b, on_drift.T)
+        if self.observation.slope is None:
+            forecast, H = self._through_observe(k, forecast)
+            gain = self._gain(k, sigma, H.double(), h or dynamics.hs[k])
+        elif not self.additive or h is not None:
+            gain = self._gain(k, sigma, None, h or dynamics.hs[k])
+        elif (gain := self._gains.get(k)) is None:  # type: ignore[assignment]
+            shared = dynamics.given(dynamics.times[k], x[:1].nan_to_num(0, 0, 0))[1]
+            gain = self._gains[k] = self._gain(k, shared, None, dynamics.hs[k])
+        miss = y[:, self.observation.guided] - forecast - self.bias[k].to(x)
+        return matvec(gain.whiten, miss).nan_to_num_(0, 0, 0), gain
+
+    def sensitivity(self, k: int, gain: Gain) -> Tensor:
+        """−∂z/∂(next state), `(N or 1, k, n)`."""
+        carry = self.carry[min(k, len(self.carry) - 1)].to(gain.whiten)
+        return gain.whiten @ (carry if gain.slope is None else gain.slope @ carry)
+
+    def _regress(self, k: int, x: Tensor, L: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
+        """The line L b ≈ intercept + B x. Jitter lets it see directions in which the paths do not spread."""
+        scale = 0.2 * spread(x) + self.floor
+        x = x + scale * normal(x.shape, x, generator)
+        pull = self.observation.dynamics.at(k, x)[0].double() @ L.T
+        x = x.double()
+        if not (finite := pull.isfinite().all(1)).all():
+            x, pull = x[finite], pull[finite]
+        z = (x - x.mean(0)) / scale
+        gram = z.T @ z + 1e-9 * torch.eye(len(scale)).to(z)
+        B = torch.linalg.solve(gram, z.T @ (pull - pull.mean(0))).T / scale
+        return pull.mean(0) - B @ x.mean(0), B
+
+    def _through_observe(self, k: int, state: Tensor) -> tuple[Tensor, Tensor]:
+        """G and H at a forecast of the state, with H a secant over the spread still to come."""
+
+        def observe(x: Tensor) -> Tensor:
+            return self.observation.value(x)[:, self.observation.guided]
+
+        step = (0.5 * (self.future[k].diagonal() + self.present[k]).sqrt()).to(state) + self.floor
+        return observe(state), jacobian(observe, state, step, self.bias.shape[1]).nan_to_num(0, 0, 0)
+
+    def _gain(self, k: int, sigma: Sigma, H: Tensor | None, h: float) -> Gain:
+        dynamics = self.observation.dynamics
+        F = sigma.left(self.carry[None, min(k, len(self.carry) - 1)]) * math.sqrt(h)
+        C = self.future[None, k]
+        if not self.additive:
+            # Near the end, later noise is as strong as it is here; far from it, as it usually is.
+            near = float((dynamics.ts[k] - dynamics.ts[0]) / (dynamics.ts[-1] - dynamics.ts[0]))
+            ratio = (F.square().sum(2) * (dynamics.hs[k] / h) / self.present[k]).nan_to_num(1, 1)
+            scale = (near * ratio + 1 - near).sqrt()
+            C = C * scale[:, :, None] * scale[:, None]
+        if H is not None:
+            F, C = H @ F, H @ C @ H.mT
+        C = C + self.rest[k]
+        if F.shape[1] == 1:
+            B, A = C.sqrt(), (C + F.square().sum(2, keepdim=True)).sqrt()
+            whiten, rows, shrink = 1 / A, F / A, F / (A + B)
+        else:
+            step = F @ F.mT
+            C = C + torch.diag_embed(1e-10 * (C + step).diagonal(0, 1, 2))
+            B, A = torch.linalg.cholesky_ex(C).L, torch.linalg.cholesky_ex(C + step).L
+            whiten = torch.linalg.solve_triangular(A, torch.eye(A.shape[1]).to(A), upper=False)
+            rows, shrink = whiten @ F, torch.linalg.solve_triangular(A + B, F, upper=False)
+        log_a, log_b = (root.diagonal(0, 1, 2).log().sum(1) for root in (A, B))
+        # Where the forecast overflows there is no guidance, and the weights stay exact.
+        sound = (log_a + log_b).isfinite()[:, None, None]
+        whiten, rows, shrink = (torch.where(sound, part, 0).to(dynamics.like) for part in (whiten, rows, shrink))
+        logs = (part.nan_to_num(0, 0, 0).to(rows) for part in (log_b - log_a, log_a))
+        return Gain(whiten, rows, shrink, next(logs), next(logs), None if H is None else H.to(rows))

@@ -1,0 +1,113 @@
+"""Users' numbers, lists and arrays become checked tensors here."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+LIMIT_VARIABLE = "TORCHSDE_DEGENERATE_MAX_GIB"
+
+
+def as_tensor(value: Any, name: str) -> Tensor:
+    """`value` as a finite tensor. Python floats keep all their digits."""
+    if not isinstance(value, Tensor):
+        try:
+            value = torch.from_numpy(np.array(value, dtype=np.float64))
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"{name} must be numbers, an array or a tensor; got {value!r:.80}.") from error
+    if not value.isfinite().all():
+        raise ValueError(f"{name} contains NaN or infinity; every value must be finite.")
+    return value.detach()
+
+
+def as_grid(ts: Any) -> Tensor:
+    """The time grid, in float64 on the CPU whatever the state's dtype and device."""
+    grid = as_tensor(ts, "ts").to("cpu", torch.float64, copy=True)
+    if grid.ndim != 1 or len(grid) < 2:
+        raise ValueError(
+            f"ts must be a 1-D grid of at least two times; got shape {tuple(grid.shape)}. "
+            "Try torch.linspace(t0, T, 101)."
+        )
+    if (bad := (grid.diff() <= 0).nonzero()).numel():
+        k = int(bad[0])
+        raise ValueError(
+            f"ts must be strictly increasing; got ts[{k}] = {grid[k]:.10g} and ts[{k + 1}] = "
+            f"{grid[k + 1]:.10g}. Sort it and drop repeats, or build it in float64 if rounding merged them."
+        )
+    return grid
+
+
+def as_states(value: Any, sde: Any) -> Tensor:
+    """States for `sde`. A float tensor keeps its dtype and device; anything else takes the SDE's."""
+    owned = [*sde.parameters(), *sde.buffers()] if isinstance(sde, nn.Module) else []
+    like = next((tensor for tensor in owned if tensor.is_floating_point()), torch.empty(0))
+    if isinstance(value, Tensor) and owned and value.device != owned[0].device:
+        raise ValueError(
+            f"x0 is on {value.device} but the SDE is on {owned[0].device}. Move both to one device."
+        )
+    x = as_tensor(value, "x0")
+    if not isinstance(value, Tensor):
+        return x.to(like)
+    return x if x.is_floating_point() else x.to(like.dtype)
+
+
+def as_conditions(value: Any, k: int, like: Tensor) -> tuple[Tensor, bool]:
+    """y as `(B, k)`, and whether it was given as a batch."""
+    y = as_tensor(value, "y")
+    if y.device not in (like.device, torch.device("cpu")):
+        raise ValueError(f"y is on {y.device} but the SDE is on {like.device}. Move both to one device.")
+    if y.ndim > 2 or (y.shape or (1,))[-1] != k or not y.numel():
+        raise ValueError(
+            f"y must have shape ({k},), or (B, {k}) for a batch, to match what observe returns; got "
+            f"{tuple(y.shape)}."
+        )
+    return y.to(like).reshape(-1, k), y.ndim == 2
+
+
+def model_times(ts: Tensor, like: Tensor) -> Tensor:
+    """The grid as users' functions see it: in the state's dtype, unless that would blur the steps."""
+    rounded = ts.to(torch.promote_types(like.dtype, torch.float32))
+    blurred = (rounded - ts).abs().max() > 0.01 * ts.diff().median()
+    return (ts if blurred else rounded).to(like.device)
+
+
+def check_count(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ValueError(f"{name} must be a positive integer; got {value!r}.")
+    return int(value)
+
+
+def check_positive(value: Any, name: str) -> float:
+    if not (number := as_tensor(value, name)).numel() == 1 or not number > 0:
+        raise ValueError(f"{name} must be a positive number; got {value!r}.")
+    return float(number)
+
+
+def check_choice(value: Any, name: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+
+
+def check_shape(value: Any, name: str, shape: tuple[int, ...]) -> Tensor:
+    if not isinstance(value, Tensor) or value.shape != shape:
+        got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+        raise ValueError(f"{name} must be a tensor of shape {tuple(shape)}; got {got}.")
+    return value
+
+
+def check_memory(shape: tuple[int, ...], dtype: torch.dtype, what: str, remedy: str) -> None:
+    """Refuse, before allocating, a result that is larger than the limit."""
+    limit = float(os.environ.get(LIMIT_VARIABLE, 8))
+    size = math.prod(shape) * dtype.itemsize / 2**30
+    if size > limit:
+        raise ValueError(
+            f"{what} would take {size:,.1f} GiB of memory, over the limit of {limit:g} GiB. "
+            f"{remedy}, or raise the limit with the environment variable {LIMIT_VARIABLE}."
+        )

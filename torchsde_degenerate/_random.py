@@ -1,0 +1,56 @@
+"""All randomness comes from one generator, so that a seed leaves the global state alone."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+
+def normal(shape: tuple[int, ...], like: Tensor, generator: torch.Generator | None) -> Tensor:
+    device = like.device if generator is None else generator.device
+    return torch.randn(shape, generator=generator, dtype=like.dtype, device=device).to(like.device)
+
+
+def uniform(shape: tuple[int, ...], like: Tensor, generator: torch.Generator | None) -> Tensor:
+    device = like.device if generator is None else generator.device
+    return torch.rand(shape, generator=generator, dtype=like.dtype, device=device).to(like.device)
+
+
+def draw_seed(generator: torch.Generator | None) -> int:
+    device = None if generator is None else generator.device
+    return int(torch.randint(2**62, (), generator=generator, device=device))
+
+
+def make_generator(seed: int | None, device: torch.device | None = None) -> torch.Generator:
+    """A generator of our own. Without a seed, it takes one from the global state."""
+    if seed is not None and (isinstance(seed, bool) or not isinstance(seed, numbers.Integral)):
+        raise ValueError(f"seed must be an integer or None; got {seed!r}.")
+    return torch.Generator(device).manual_seed(draw_seed(None) if seed is None else int(seed))
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the global state for code that takes no generator, and put it back afterwards."""
+    with torch.random.fork_rng(range(torch.cuda.device_count())):
+        torch.manual_seed(seed)
+        yield
+
+
+def choose(weights: Tensor, generator: torch.Generator | None) -> Tensor:
+    """One index for each row of `weights` `(N, J)`, with probability proportional to its weight."""
+    total = weights.cumsum(1)
+    level = uniform((len(total), 1), total, generator) * total[:, -1:]
+    return (total <= level).sum(1).clamp_max(weights.shape[1] - 1)
+
+
+def systematic(weights: Tensor, num: int, generator: torch.Generator | None) -> Tensor:
+    """`num` indices in random order, each appearing in proportion to its weight, give or take one."""
+    total = weights.double().cumsum(0)
+    levels = (torch.arange(num, device=total.device) + uniform((1,), total, generator)) / num
+    index = torch.searchsorted(total, levels * total[-1], right=True).clamp_max(len(total) - 1)
+    device = total.device if generator is None else generator.device
+    return index[torch.randperm(num, generator=generator, device=device).to(index.device)]

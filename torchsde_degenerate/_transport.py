@@ -1,0 +1,118 @@
+"""The transported target: the conditional mean of ΔB/h, with far less variance, from one backward pass.
+
+V_k estimates ∇ log p(y | X_k). With m(x) = x + h b(x), for k = K − 1 down to 0:
+
+    c_k = Γ_k (ΔB_k / h − σᵀ V_{k+1})
+    target_k = σᵀ (V_{k+1} + c_k)
+    V_k = ∇m(X_k)ᵀ (V_{k+1} + c_k) + ∇ₓ[σ(x) ΔB_k]ᵀ V_{k+1}
+
+c_k has conditional mean zero for any Γ_k that depends only on X_k and y. We take the guide's Kalman gain.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ._calculus import differentiating, spread
+from ._dynamics import Dynamics
+from ._guide import Guide
+from ._landing import Landing
+from ._noise import matvec
+from ._observation import Observation
+from ._random import normal
+
+
+def transported(
+    observation: Observation,
+    guide: Guide | None,
+    landing: Landing | None,
+    xs: Tensor,
+    dB: Tensor,
+    y: Tensor,
+    horizon: int | None = None,
+) -> Tensor:
+    """`(K, N, d)`. A `horizon` of fewer steps than remain gives a stronger gain, for unstable SDEs."""
+    dynamics = observation.dynamics
+    K, free = dynamics.K, dynamics.K - (landing.steps if landing else 0)
+    with differentiating():
+        xs, dB, y = (tensor.clone() if tensor.is_inference() else tensor for tensor in (xs, dB, y))
+        hs = dynamics.ts.diff().to(dB)[:, None, None]
+        target, x = dB / hs, xs[free].detach().requires_grad_()
+        if landing is None:
+            score = observation.score(observation.value(x), y)
+        else:
+            score = landing.log_density(x, (dB / hs.sqrt())[free:].transpose(0, 1).flatten(1), y)
+            for k in range(free, K):  # No likelihood is left to transport here.
+                with torch.no_grad():
+                    target[k] = dynamics.projection(dynamics.at(k, xs[k])[1])(target[k])
+        V = _gradient(score.sum(), x).nan_to_num(0, 0, 0)
+        for k in reversed(range(free)):
+            h, x = dynamics.hs[k], xs[k].detach().requires_grad_()
+            b, sigma = dynamics.at(k, x)
+            moved = sigma.apply(dB[k])
+            with torch.no_grad():
+                steered = V
+                if guide is not None:
+                    j = k if horizon is None else max(k, free - horizon)
+                    gain = guide(j, x, b, sigma, y)[1]
+                    surprise = matvec(gain.rows, target[k] - sigma.adjoint(V)) * (h / dynamics.hs[j] ** 0.5)
+                    steered = V + matvec(guide.sensitivity(j, gain).mT, surprise)
+                target[k] = sigma.adjoint(steered)
+            pulled = [(out, v) for out, v in ((b, h * steered), (moved, V)) if out.requires_grad]
+            V = steered
+            if pulled:
+                outputs, cotangents = zip(*pulled)
+                change = torch.autograd.grad(outputs, x, cotangents, materialize_grads=True)[0]
+                V = V + change.nan_to_num(0, 0, 0)  # √max(x, 0) has no slope where it is flat.
+    return target
+
+
+def is_differentiable(observation: Observation, xs: Tensor, dB: Tensor) -> bool:
+    """Whether autograd sees all of how the steps and G depend on the state, judged against secants.
+
+    `sign`, `round` and `detach` give a slope of zero without complaint, and numpy gives an error.
+    """
+    dynamics = observation.dynamics
+    if len(observation.discrete) or len(observation.atoms):
+        return False
+    generator, scale = torch.Generator().manual_seed(0), spread(xs[:, :64].flatten(0, 1))
+    steps = range(dynamics.K - 1, -1, -max(1, dynamics.K // 32))
+    try:
+        moves = sum(_disagreement(_change(dynamics, k, dB[k]), xs[k], scale, generator) for k in steps)
+        ends = _disagreement(observation.value, xs[-1], scale, generator)
+    except (RuntimeError, TypeError):
+        return False
+    return all(bool((missed <= 0.05 * total).all()) for missed, total in (moves, ends))  # type: ignore[misc]
+
+
+def _change(dynamics: Dynamics, k: int, dB: Tensor) -> Callable[[Tensor], Tensor]:
+    def change(x: Tensor) -> Tensor:
+        b, sigma = dynamics.at(k, x)
+        return torch.cat([b, sigma.apply(dB.clone())], 1)
+
+    return change
+
+
+def _disagreement(fn: Callable[[Tensor], Tensor], x: Tensor, scale: Tensor, generator: torch.Generator) -> Tensor:
+    """Along random directions: the size of secant minus tangent, and of the secant."""
+    with differentiating():
+        x = x.clone().requires_grad_()
+        delta = 0.003 * scale * normal(x.shape, x, generator)
+        value = fn(x)
+        with torch.no_grad():
+            secant = (fn(x + delta) - fn(x - delta)) / 2
+            unit = value.abs().mean(0) + 300 * secant.abs().mean(0)
+            mix = torch.where(unit > 0, normal(value.shape, x, generator) / unit, 0)
+        tangent = (_gradient((value * mix).sum(), x) * delta).sum(1).nan_to_num(0, 0, 0)
+    secant = (secant * mix).sum(1).nan_to_num(0, 0, 0)
+    rounding = 100 * torch.finfo(x.dtype).eps * len(x)
+    return torch.stack([(secant - tangent).abs().sum(), secant.abs().sum() + rounding])
+
+
+def _gradient(value: Tensor, x: Tensor) -> Tensor:
+    if not value.requires_grad:
+        return torch.zeros_like(x)
+    return torch.autograd.grad(value, x, materialize_grads=True)[0]

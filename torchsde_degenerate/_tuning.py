@@ -1,0 +1,163 @@
+"""Training on the control's own paths, weighted back to the conditioned law.
+
+The target is ΔB/h under the weights w. Since the proposal's own ΔB/h has mean u, a baseline b may be
+taken off: u + (w − b)/max(w, b) (ΔB/h − u), weighted by max(w, b), has the same fixed point, and its noise
+vanishes as the weights become equal. Nothing here needs a derivative.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ._guide import Guide
+from ._landing import Landing
+from ._proposal import Draw, Proposal, Restarts
+from ._random import systematic
+from ._regression import Trainer
+from ._setup import TRIAL, forward_paths
+from ._weights import effective_size, flattened, furthest, normalised
+
+_PER_ROUND = 120  # Updates between fresh paths.
+_MOST_APPROACHES = 60
+_GROUP = 32  # Paths for each y, when there are many.
+_RESTARTED = 16  # Paths from each outlying state.
+
+
+def efficiency(proposal: Proposal, y: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    """The ESS for each row of `y`."""
+    draw = proposal.draw(y, count, generator, keep=())
+    return effective_size(proposal.log_weights(draw, y.repeat_interleave(count, 0)).view(-1, count)) / count
+
+
+def approach(trainer: Trainer, y: Tensor, trial: Tensor) -> None:
+    """Walk out to a rare y: widen its likelihood until some paths count, learn from those, and narrow it.
+
+    Ends with the guide and landing refitted along the paths found, also when it is interrupted.
+    """
+    proposal, generator = trainer.proposal, trainer.generator
+    observation, landing = proposal.observation, proposal.landing
+    num, blur, paths = trainer.paths_per_round(2048), 1e3, trial[:, :TRIAL]
+    try:
+        proposal.landing, proposal.control.guide = None, Guide.fit(observation, paths, generator, blur)
+        for _ in range(_MOST_APPROACHES):
+            draw = proposal.draw(y, num, generator, training=True, exploring=True)
+            weigh = partial(_blurred, proposal, draw, y)
+            size = min(0.06 * num, 0.5 * float(effective_size(weigh(math.log(blur)))))
+            blur = math.exp(furthest(weigh, size, torch.tensor([math.log(blur)]).to(y), math.log(1e-4)))
+            weights = normalised(flattened(weigh(math.log(blur)), 0.03 * num))
+            if not weights.any():
+                continue
+            paths = draw.xs[:, systematic(weights, TRIAL, generator)] if num >= TRIAL else draw.xs
+            proposal.control.guide = Guide.fit(observation, paths, generator, blur)
+            _learn(trainer, draw, y, num * weights)
+            if _has_arrived(proposal, draw.g, y, weights, blur):
+                landing = Landing.fit(observation, paths, paths.shape[1])
+                return
+            if blur < 2e-4:
+                break
+        nearest = draw.g[observation.score(draw.g, y, 1.0).argmax()]
+        raise ValueError(
+            f"The SDE cannot reach y = {y[0].tolist()}, as far as fit can find: the nearest it came was G = "
+            f"{nearest.tolist()}. Check y and observe, or allow for the gap with noise_std."
+        )
+    finally:
+        proposal.landing, proposal.control.guide = landing, Guide.fit(observation, paths, generator)
+
+
+def _blurred(proposal: Proposal, draw: Draw, y: Tensor, log_blur: Tensor | float) -> Tensor:
+    return proposal.log_weights(draw, y, math.exp(log_blur))
+
+
+def _has_arrived(proposal: Proposal, g: Tensor, y: Tensor, weights: Tensor, blur: float) -> bool:
+    """Whether the widened likelihood is as good as the true one, or close enough for the guide to finish."""
+    observation = proposal.observation
+    if observation.tilt or observation.likelihood is not None:
+        return blur < 0.3
+    if weights @ (g == y)[:, observation.discrete].all(1).to(weights) < 0.8:
+        return False
+    guided = observation.guided
+    misses = (weights @ ((g - y) / observation.width(blur))[:, guided].nan_to_num(0, 0, 0).double().square()).sqrt()
+    settled = blur * observation.scale[guided] < 0.3 * observation.noise[guided]
+    return bool((settled | (misses < 2.5) & (blur < 0.1)).all())
+
+
+def refine_all(trainer: Trainer, steps: int) -> None:
+    """`steps` updates on likely conditions, each with a small group of paths."""
+    proposal, generator = trainer.proposal, trainer.generator
+    num = trainer.paths_per_round(2048)
+    count = min(_GROUP, num)
+    for updates, rates in trainer.rounds(steps, _PER_ROUND, start=0.55):
+        y = forward_paths(proposal, num // count, generator).y
+        draw = proposal.draw(y, count, generator, training=True)
+        y = y.repeat_interleave(count, 0)
+        weights = count * normalised(proposal.log_weights(draw, y).view(-1, count)).flatten()
+        _learn(trainer, draw, y, weights, updates, rates)
+
+
+def refine_one(trainer: Trainer, y: Tensor, steps: int) -> None:
+    """`steps` updates on the one condition y.
+
+    A minor mode is lost when the control is wrong inside it: its paths all miss y, so none teaches anything.
+    A quarter of each round therefore restarts in groups from outlying states, and each group is weighted on
+    its own, so that it teaches the best way onwards from there.
+    """
+    proposal, generator = trainer.proposal, trainer.generator
+    num, restarts = trainer.paths_per_round(2560), None
+    for updates, rates in trainer.rounds(steps, _PER_ROUND):
+        draw = proposal.draw(y, num, generator, training=True, exploring=True, restarts=restarts)
+        main = num - (0 if restarts is None else len(restarts.steps))
+        log_weights = proposal.log_weights(draw, y)
+        weights = main * normalised(flattened(log_weights[:main], 0.03 * main))
+        following = _outliers(proposal, draw, weights, num // (4 * _RESTARTED), generator)
+        if restarts is not None:
+            groups = flattened(log_weights[main:].view(-1, _RESTARTED), 0.25 * _RESTARTED)
+            weights = torch.cat([weights, _RESTARTED * normalised(groups).flatten()])
+        _learn(trainer, draw, y, weights, updates, rates, restarts)
+        restarts = following
+
+
+def _outliers(
+    proposal: Proposal, draw: Draw, weights: Tensor, groups: int, generator: torch.Generator
+) -> Restarts | None:
+    """States that ordinary paths visited, favouring those far from the conditioned law."""
+    free = proposal.dynamics.K - (proposal.landing.steps if proposal.landing else 0)
+    if free < 2 or not groups or not weights.any():
+        return None
+    xs, shares = draw.xs[1:free, : len(weights)], (weights / weights.sum()).to(draw.xs)
+    gaps = (xs - (shares @ xs)[:, None]).square_().nan_to_num_(0, 0, 0)
+    odds = gaps.div_((shares @ gaps)[:, None]).nan_to_num_(0, 0, 0).amax(2).clamp_(1e-3, 30).square_()
+    picks = systematic((odds * ~(draw.wide | draw.blown)[: len(weights)]).flatten(), groups, generator)
+    k, i = (part.repeat_interleave(_RESTARTED) for part in (picks // len(weights), picks % len(weights)))
+    return Restarts(k + 1, xs[k, i])
+
+
+def _learn(
+    trainer: Trainer,
+    draw: Draw,
+    y: Tensor,
+    weights: Tensor,
+    updates: int = _PER_ROUND,
+    rates: tuple[float, float] = (0, 0),
+    restarts: Restarts | None = None,
+) -> None:
+    """`weights` average one, which is the baseline."""
+    proposal, dynamics, num = trainer.proposal, trainer.proposal.dynamics, len(weights)
+    if not weights.any():
+        return
+    # The baseline needs noise of mean zero at every state, which an exploring path does not have.
+    baseline, y = (~draw.wide).to(weights), y.expand(num, -1)
+    larger = torch.maximum(weights, baseline) * ~draw.blown
+    pull = ((weights - baseline) / larger).nan_to_num(0, 0, 0).to(draw.u).repeat(dynamics.K, 1)
+    if restarts is not None:
+        num -= len(restarts.steps)
+        pull[:, num:] *= torch.arange(dynamics.K, device=pull.device)[:, None] >= restarts.steps
+    features, guided = proposal.control.regressors(draw.xs, y)
+    targets = draw.dB.div_(dynamics.ts.diff().to(draw.dB)[:, None, None]).sub_(draw.u).mul_(pull[..., None])
+    for k, (x, target) in enumerate(zip(draw.xs, targets)):
+        target.copy_(proposal.project(k, x, target))
+    trainer.regress(features, targets.add_(draw.u).sub_(guided), larger, updates, rates)
+    trainer.score_starts(draw.xs[0], y, weights[:num], 1 + updates // 8, rates)
