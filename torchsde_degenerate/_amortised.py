@@ -18,7 +18,9 @@ from ._transport import is_differentiable, transported
 Target = Callable[[Forward], Tensor]
 
 
-def choose_target(proposal: Proposal, trial: Forward, name: str | None, window: float | None) -> tuple[str, Target]:
+def choose_target(
+    proposal: Proposal, trial: Forward, name: str | None, window: float | None
+) -> tuple[str, Target]:
     """The target `name`, or by default the transported one where it is valid and less noisy than the paper's."""
     dynamics, observation, guide = proposal.dynamics, proposal.observation, proposal.control.guide
 
@@ -57,7 +59,9 @@ def choose_target(proposal: Proposal, trial: Forward, name: str | None, window: 
 
 def _agree(target: Tensor, plain: Tensor, features: Tensor, hs: Tensor) -> bool:
     """Whether two targets have the same mean against each feature, within what chance allows."""
-    moments = torch.einsum("knd,knf->ndf", ((target - plain) * hs[:, None, None])[..., :16], features[..., :64])
+    moments = torch.einsum(
+        "knd,knf->ndf", ((target - plain) * hs[:, None, None])[..., :16], features[..., :64]
+    )
     z = moments.mean(0) / moments.std(0) * len(moments) ** 0.5
     return bool(moments.isfinite().all() and (z.nan_to_num(0).abs() < 5.5).all())
 

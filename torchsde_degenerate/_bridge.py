@@ -38,7 +38,9 @@ class Bridge:
         target: The name of the regression target that `fit` used.
     """
 
-    def __init__(self, proposal: Proposal, losses: list[float] | None = None, target: str | None = None) -> None:
+    def __init__(
+        self, proposal: Proposal, losses: list[float] | None = None, target: str | None = None
+    ) -> None:
         self._proposal, self.losses, self.target = proposal, losses or [], target
 
     @classmethod
@@ -87,7 +89,9 @@ class Bridge:
             raise ValueError(f"t must be one time, or have shape ({len(x)},); got {tuple(t.shape)}.")
         first, last = dynamics.ts[0] - dynamics.hs[0] / 2, dynamics.ts[-1] + dynamics.hs[-1] / 2
         if t.min() < first or t.max() > last:
-            raise ValueError(f"t must lie in [{dynamics.ts[0]:g}, {dynamics.ts[-1]:g}]; got {t.min():g} to {t.max():g}.")
+            raise ValueError(
+                f"t must lie in [{dynamics.ts[0]:g}, {dynamics.ts[-1]:g}]; got {t.min():g} to {t.max():g}."
+            )
         u = x.new_empty(len(x), dynamics.d)
         with simulating(dynamics, proposal.control.network):
             for time in t.unique().tolist():  # An SDE takes one time in each call.
@@ -135,11 +139,15 @@ class Bridge:
         proposal.check(y)
         sampler = Sampler(proposal, keep, generator, callback)
         with simulating(dynamics, proposal.control.network):
-            xs, log_weights, energy, seen = sampler.corrected(y, num, budget) if resample else sampler.weighted(y, num)
+            xs, log_weights, energy, seen = (
+                sampler.corrected(y, num, budget) if resample else sampler.weighted(y, num)
+            )
         drawn = torch.tensor([len(weights) for weights in seen], device=y.device)
         ess = (torch.stack([effective_size(weights) for weights in seen]) / drawn).clamp_max(1).to(y)
         level, error = (torch.stack(column).to(y) for column in zip(*map(log_mean, seen)))
-        fields = (field if batched else field[0] for field in (log_weights, ess, level, error, energy, y, drawn))
+        fields = (
+            field if batched else field[0] for field in (log_weights, ess, level, error, energy, y, drawn)
+        )
         return Samples(dynamics.ts[keep], dynamics.shaped(xs if batched else xs[:, 0]), *fields)
 
     def regrid(self, ts: Any) -> Bridge:
@@ -147,16 +155,22 @@ class Bridge:
         old, ts, generator = self._proposal, as_grid(ts), make_generator(0)
         before = old.dynamics.ts
         if ((ts - before[0])[0].abs() + (ts - before[-1])[-1].abs()) > 1e-3 * ts.diff().min():
-            raise ValueError(f"ts must run from {before[0]:g} to {before[-1]:g}; got {ts[0]:g} to {ts[-1]:g}.")
+            raise ValueError(
+                f"ts must run from {before[0]:g} to {before[-1]:g}; got {ts[0]:g} to {ts[-1]:g}."
+            )
         with simulating(old.dynamics, old.control.network):
             num = min(TRIAL, Sampler(old, range(len(ts) + len(before)), None, None).at_once)
-            xs = forward_paths(old, num, generator).xs if old.y is None else old.draw(old.y, num, generator).xs
+            xs = (
+                forward_paths(old, num, generator).xs if old.y is None else old.draw(old.y, num, generator).xs
+            )
             right = torch.searchsorted(before, ts).clamp(1, len(before) - 1)
             share = ((ts - before[right - 1]) / before.diff()[right - 1]).to(xs)[:, None, None]
             xs = torch.lerp(xs[right - 1], xs[right], share)
             dynamics = Dynamics(old.dynamics.sde, old.start.example, ts, old.dynamics.names, old.dynamics.d)
             observation = dataclasses.replace(old.observation, dynamics=dynamics)
-            control = dataclasses.replace(old.control, dynamics=dynamics, guide=Guide.fit(observation, xs, generator))
+            control = dataclasses.replace(
+                old.control, dynamics=dynamics, guide=Guide.fit(observation, xs, generator)
+            )
             landing = Landing.fit(observation, xs, xs.shape[1])
         proposal = dataclasses.replace(old, observation=observation, control=control, landing=landing)
         return Bridge(proposal, self.losses, self.target)
@@ -194,7 +208,11 @@ class Bridge:
 def _steps_at(ts: Tensor, times: Any) -> list[int]:
     wanted = as_tensor(times, "times").to(ts).flatten()
     steps = torch.searchsorted((ts[1:] + ts[:-1]) / 2, wanted)
-    if not len(steps) or ((ts[steps] - wanted).abs() > 0.01 * ts.diff().min()).any() or (steps.diff() <= 0).any():
+    if (
+        not len(steps)
+        or ((ts[steps] - wanted).abs() > 0.01 * ts.diff().min()).any()
+        or (steps.diff() <= 0).any()
+    ):
         raise ValueError(
             f"times must be increasing points of the grid; got {wanted.tolist()}, and the nearest are "
             f"{ts[steps].tolist()}."

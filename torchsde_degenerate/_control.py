@@ -72,7 +72,10 @@ class Control:
     def regressors(self, xs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """Along `xs`: the features `(K, N, size)`, and the guide's control `(K, N, d)`."""
         dynamics, num = self.dynamics, xs.shape[1]
-        features, guided = xs.new_empty(dynamics.K, num, self.learned.size), xs.new_empty(dynamics.K, num, dynamics.d)
+        features, guided = (
+            xs.new_empty(dynamics.K, num, self.learned.size),
+            xs.new_empty(dynamics.K, num, dynamics.d),
+        )
         for k in range(dynamics.K):
             features[k], guided[k], *_ = self.inputs(k, xs[k], *dynamics.at(k, xs[k]), y)
         return features, guided

@@ -63,4 +63,8 @@ class PathDataset(IterableDataset[tuple[Paths, Tensor]]):
             yield from ((paths[i], y[i]) for i in range(len(y)))
 
     def _current_rank(self) -> int:
-        return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else self._rank
+        return (
+            distributed.get_rank()
+            if distributed.is_available() and distributed.is_initialized()
+            else self._rank
+        )

@@ -13,7 +13,9 @@ _AMPLITUDES = (1.0, 2.0, 4.0, 8.0)
 _WAVES = 4
 
 
-def explore(hs: Tensor, num: int, d: int, like: Tensor, generator: torch.Generator | None, mixed: int) -> tuple[Tensor, ...]:
+def explore(
+    hs: Tensor, num: int, d: int, like: Tensor, generator: torch.Generator | None, mixed: int
+) -> tuple[Tensor, ...]:
     """Standard noise `(K, N, d)`, but in an eighth of the first `mixed` paths its slowest waves are amplified.
 
     Also returns the log density of standard noise over that of this mixture, and which paths are amplified.

@@ -22,7 +22,9 @@ from ._setup import Forward, Problem
 from ._targets import check_target
 from ._tuning import approach, efficiency, refine_all, refine_one
 
-_STEPS = 2400  # For the transported target, and for tuning to one y. The noisier increments get twice as many.
+_STEPS = (
+    2400  # For the transported target, and for tuning to one y. The noisier increments get twice as many.
+)
 _GOOD, _EXACT = 0.8, 0.999  # The ESS that ends training, and the one that makes it needless.
 
 
@@ -134,16 +136,24 @@ def _is_exact(trainer: Trainer, trial: Forward) -> bool:
         return False
     # The guide's own paths could miss a second way to y. If the SDE's are linear too, there is none in reach.
     return proposal.observation.slope is not None and bool(
-        proposal.y is None or efficiency(proposal, trial.y[:16], max(4, num // 16), trainer.generator).min() >= _EXACT
+        proposal.y is None
+        or efficiency(proposal, trial.y[:16], max(4, num // 16), trainer.generator).min() >= _EXACT
     )
 
 
 def _serve_all(
-    trainer: Trainer, trial: Forward, bridge: Bridge, steps: int | None, name: str | None, window: float | None
+    trainer: Trainer,
+    trial: Forward,
+    bridge: Bridge,
+    steps: int | None,
+    name: str | None,
+    window: float | None,
 ) -> None:
     bridge.target, target = choose_target(trainer.proposal, trial, name, window)
     quiet = bridge.target == "transported"
-    first = (_STEPS if quiet else 2 * _STEPS) if steps is None else steps if name or window else 1 + steps // 2
+    first = (
+        (_STEPS if quiet else 2 * _STEPS) if steps is None else steps if name or window else 1 + steps // 2
+    )
     train_forward(trainer, trial, target, first, 600 if quiet else 200)
     if steps is not None:
         refine_all(trainer, steps - first)

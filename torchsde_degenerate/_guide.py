@@ -130,7 +130,9 @@ class Guide:
         carry = self.carry[min(k, len(self.carry) - 1)].to(gain.whiten)
         return gain.whiten @ (carry if gain.slope is None else gain.slope @ carry)
 
-    def _regress(self, k: int, x: Tensor, L: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
+    def _regress(
+        self, k: int, x: Tensor, L: Tensor, generator: torch.Generator | None
+    ) -> tuple[Tensor, Tensor]:
         """The line L b ≈ intercept + B x. Jitter lets it see directions in which the paths do not spread."""
         scale = 0.2 * spread(x) + self.floor
         x = x + scale * normal(x.shape, x, generator)
@@ -177,6 +179,8 @@ class Guide:
         log_a, log_b = (root.diagonal(0, 1, 2).log().sum(1) for root in (A, B))
         # Where the forecast overflows there is no guidance, and the weights stay exact.
         sound = (log_a + log_b).isfinite()[:, None, None]
-        whiten, rows, shrink = (torch.where(sound, part, 0).to(dynamics.like) for part in (whiten, rows, shrink))
+        whiten, rows, shrink = (
+            torch.where(sound, part, 0).to(dynamics.like) for part in (whiten, rows, shrink)
+        )
         logs = (part.nan_to_num(0, 0, 0).to(rows) for part in (log_b - log_a, log_a))
         return Gain(whiten, rows, shrink, next(logs), next(logs), None if H is None else H.to(rows))

@@ -128,7 +128,9 @@ class Landing:
         """G at the end of the increments `w` `(N, m d)`."""
         dynamics = self.observation.dynamics
         first, steps = dynamics.K - self.steps, w.unflatten(1, (self.steps, -1))
-        *_, (_, end) = integrate(dynamics, x, lambda k, *_: steps[:, k - first] * dynamics.hs[k] ** 0.5, first)
+        *_, (_, end) = integrate(
+            dynamics, x, lambda k, *_: steps[:, k - first] * dynamics.hs[k] ** 0.5, first
+        )
         return self.observation.value(end)
 
     def _along(self, x: Tensor, free: Tensor, Q: Tensor | None) -> Callable[[Tensor], Tensor]:
@@ -176,7 +178,9 @@ class Landing:
             limit = 4 * 2**iteration if self.curved else math.inf
             a[todo] += (step * (limit / length).clamp_max(1)[:, None]).nan_to_num(0, 0, 0)
             hit = (miss.abs() <= 2 * eps * (self.size + y[todo].abs())).all(1) | (length < 500 * eps**0.75)
-            density = -0.5 * (a[todo].square().sum(1) + k * math.log(2 * math.pi)) - slopes.slogdet().logabsdet
+            density = (
+                -0.5 * (a[todo].square().sum(1) + k * math.log(2 * math.pi)) - slopes.slogdet().logabsdet
+            )
             weights[todo] = torch.where(hit & density.isfinite(), density, -math.inf).to(weights)
             todo = todo[~hit & length.isfinite()]
             if not len(todo):

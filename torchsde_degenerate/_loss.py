@@ -83,8 +83,12 @@ class DegenerateBridgeLoss(nn.Module):
             k = (share * steps).long().clamp_max(steps - 1)
         i = torch.arange(num, device=xs.device)
         target = target[k, i].flatten(0, 1)
-        u = control(model_times(ts, xs)[k].flatten().to(xs.dtype), xs[k, i].flatten(0, 1), y.repeat(len(k), 1))
-        errors = (check_shape(u, "The control's output", target.shape) - target).square().reshape(*k.shape, -1)
+        u = control(
+            model_times(ts, xs)[k].flatten().to(xs.dtype), xs[k, i].flatten(0, 1), y.repeat(len(k), 1)
+        )
+        errors = (
+            (check_shape(u, "The control's output", target.shape) - target).square().reshape(*k.shape, -1)
+        )
         losses = (errors.sum(2) * ts.diff().to(target)[k]).sum(0) * (steps / len(k))
         if weights is not None:
             weights = check_shape(as_tensor(weights, "weights").to(losses), "weights", (num,))
@@ -103,7 +107,9 @@ class DegenerateBridgeLoss(nn.Module):
             target = _transported(paths, sde, observe, noise_std, _as_rows(y, paths))
         else:
             target = paper_target(self.target, paths, self.window, sde)
-        return target.unflatten(2, paths.dynamics(sde).noise_shape if paths.dB is None else paths.dB.shape[2:])
+        return target.unflatten(
+            2, paths.dynamics(sde).noise_shape if paths.dB is None else paths.dB.shape[2:]
+        )
 
 
 def _as_rows(y: Any, paths: Paths) -> Tensor:
@@ -111,7 +117,9 @@ def _as_rows(y: Any, paths: Paths) -> Tensor:
     if y.shape[:1] != (len(paths),):
         raise ValueError(f"y must have one row for each path, ({len(paths)}, k); got {tuple(y.shape)}.")
     if y.device not in (paths.xs.device, torch.device("cpu")):
-        raise ValueError(f"y is on {y.device} but the paths are on {paths.xs.device}. Move both to one device.")
+        raise ValueError(
+            f"y is on {y.device} but the paths are on {paths.xs.device}. Move both to one device."
+        )
     return y.reshape(len(y), -1).to(paths.xs)
 
 

@@ -196,7 +196,9 @@ class Observation:
         step = torch.where(step > 0, step, 1)
         slope = jacobian(lambda x: self.value(x)[:, self.guided], ends[:1], step, len(self.guided))[0]
         error = (g - g[0] - (ends - ends[0]) @ slope.T).abs()
-        rounding = 100 * torch.finfo(g.dtype).eps * ((ends.abs() + size) @ slope.abs().T + g.abs() + g[0].abs())
+        rounding = (
+            100 * torch.finfo(g.dtype).eps * ((ends.abs() + size) @ slope.abs().T + g.abs() + g[0].abs())
+        )
         return slope if (error <= rounding).all() else None
 
 
@@ -205,7 +207,9 @@ def _find_atoms(values: Tensor) -> tuple[Tensor, float]:
     unique, counts = values.unique(return_counts=True)
     reach = 64 * torch.finfo(values.dtype).eps * unique.abs()
     ordered = values.sort().values
-    near = torch.searchsorted(ordered, unique + reach, right=True) - torch.searchsorted(ordered, unique - reach)
+    near = torch.searchsorted(ordered, unique + reach, right=True) - torch.searchsorted(
+        ordered, unique - reach
+    )
     chance = (near - counts) / 128
     atoms = unique[counts >= 4 + 30 * chance.sqrt() + 3 * chance]
     return atoms, float(counts[(counts > 1) & (near == counts)].sum() / len(values))

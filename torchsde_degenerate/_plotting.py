@@ -12,7 +12,12 @@ if TYPE_CHECKING:
 
 
 def plot_paths(
-    samples: Samples, coordinate: int = 0, *, target: float | None = None, num: int = 60, ax: Axes | None = None
+    samples: Samples,
+    coordinate: int = 0,
+    *,
+    target: float | None = None,
+    num: int = 60,
+    ax: Axes | None = None,
 ) -> Axes:
     """Draw `num` paths of one coordinate of the flattened state, their mean and the target.
 

@@ -69,7 +69,9 @@ class Proposal:
             self.landing.check(y)
 
     def log_weights(self, draw: Draw, y: Tensor, blur: float = 0.0) -> Tensor:
-        return (draw.log_ratio + self.observation.score(draw.g, y, blur)).nan_to_num(-math.inf, *[-math.inf] * 2)
+        return (draw.log_ratio + self.observation.score(draw.g, y, blur)).nan_to_num(
+            -math.inf, *[-math.inf] * 2
+        )
 
     def draw(
         self,
@@ -151,7 +153,9 @@ class Proposal:
             self._projections[k] = dynamics.projection(shared)
         return self._projections[k](v)
 
-    def _starts(self, conditions: Tensor, count: int, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
+    def _starts(
+        self, conditions: Tensor, count: int, generator: torch.Generator | None
+    ) -> tuple[Tensor, Tensor]:
         if (scorer := self.scorer) is None:
             x = self.start.draw(len(conditions) * count, generator)
             return x, x.new_zeros(len(x))

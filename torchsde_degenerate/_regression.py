@@ -42,7 +42,12 @@ class Trainer:
             yield count, (start + (1 - start) * done / steps, start + (1 - start) * (done + count) / steps)
 
     def regress(
-        self, features: Tensor, residuals: Tensor, weights: Tensor | None, steps: int, rates: tuple[float, float]
+        self,
+        features: Tensor,
+        residuals: Tensor,
+        weights: Tensor | None,
+        steps: int,
+        rates: tuple[float, float],
     ) -> None:
         """Fit network × scale to `residuals` `(K, N, d)`, in the norm Σ_k h_k |·|² with the paths' `weights`."""
         dynamics, network, generator = self.proposal.dynamics, self.proposal.control.learned, self.generator
@@ -51,10 +56,16 @@ class Trainer:
         scale = network.scale(dynamics.clock[:-1])
         odds = dynamics.clock.diff().to(scale) * scale
         ks = systematic(odds, steps * size, generator).view(steps, size)
-        paths = systematic(torch.ones_like(features[0, :, 0]) if weights is None else weights, ks.numel(), generator)
+        paths = systematic(
+            torch.ones_like(features[0, :, 0]) if weights is None else weights, ks.numel(), generator
+        )
         factors = (scale * odds.sum() / size)[ks]
         features, targets = features.flatten(0, 1), (residuals / scale[:, None, None]).flatten(0, 1)
-        features, targets, batches = features.nan_to_num_(0), targets.nan_to_num_(0), ks * num + paths.view_as(ks)
+        features, targets, batches = (
+            features.nan_to_num_(0),
+            targets.nan_to_num_(0),
+            ks * num + paths.view_as(ks),
+        )
         # One path on the brink of blowing up must not decide a whole update.
         limit = 50 * magnitude(targets[batches[:4].flatten()].abs().amax(1))
         targets.clamp_(-limit, limit)

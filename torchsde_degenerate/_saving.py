@@ -38,7 +38,9 @@ def code_of(proposal: Proposal) -> dict[str, Any]:
 
 def pack(proposal: Proposal) -> tuple[dict[str, Any], Tensors]:
     dynamics, control = proposal.dynamics, proposal.control
-    tensors = {"ts": dynamics.ts, "x0": proposal.start.example} | ({} if proposal.y is None else {"y": proposal.y})
+    tensors = {"ts": dynamics.ts, "x0": proposal.start.example} | (
+        {} if proposal.y is None else {"y": proposal.y}
+    )
     config: dict[str, Any] = {
         "needs": [name for name, value in code_of(proposal).items() if value is not None],
         "names": dynamics.names,
@@ -46,9 +48,15 @@ def pack(proposal: Proposal) -> tuple[dict[str, Any], Tensors]:
         "additive": proposal.additive,
         "whole": control.whole,
     }
-    for name, part in (("observation", proposal.observation), ("guide", control.guide), ("landing", proposal.landing)):
+    for name, part in (
+        ("observation", proposal.observation),
+        ("guide", control.guide),
+        ("landing", proposal.landing),
+    ):
         if part is not None:
-            fields = (field.name for field in dataclasses.fields(part) if field.init and field.name not in _LINKS)
+            fields = (
+                field.name for field in dataclasses.fields(part) if field.init and field.name not in _LINKS
+            )
             values = {key: getattr(part, key) for key in fields}
             config[name] = {key: value for key, value in values.items() if not isinstance(value, Tensor)}
             tensors |= {f"{name}.{key}": value for key, value in values.items() if isinstance(value, Tensor)}
@@ -67,7 +75,9 @@ def unpack(config: Mapping[str, Any], tensors: Tensors, code: Mapping[str, Any])
             "as given when it was fitted."
         )
     if extra := [name for name, value in code.items() if value is not None and name not in config["needs"]]:
-        raise ValueError(f"This model does not take {' or '.join(f'{name}=' for name in extra)}; leave it out.")
+        raise ValueError(
+            f"This model does not take {' or '.join(f'{name}=' for name in extra)}; leave it out."
+        )
 
     def under(name: str) -> Tensors:
         return {key.split(".", 1)[1]: value for key, value in tensors.items() if key.startswith(f"{name}.")}
@@ -87,9 +97,14 @@ def unpack(config: Mapping[str, Any], tensors: Tensors, code: Mapping[str, Any])
     dynamics = Dynamics(code["sde"], start.example, tensors["ts"], config["names"], config["noise_size"])
     links = {"dynamics": dynamics, "observe": code["observe"], "likelihood": code["likelihood"]}
     observation = build(Observation, "observation", **links)
-    guide, landing = build(Guide, "guide", observation=observation), build(Landing, "landing", observation=observation)
+    guide, landing = (
+        build(Guide, "guide", observation=observation),
+        build(Landing, "landing", observation=observation),
+    )
     control = Control(dynamics, guide, network("network", code["network"]), config["whole"])
-    return Proposal(start, observation, control, landing, network("scorer", None), config["additive"], tensors.get("y"))
+    return Proposal(
+        start, observation, control, landing, network("scorer", None), config["additive"], tensors.get("y")
+    )
 
 
 def probe(proposal: Proposal) -> Tensors:
@@ -138,7 +153,9 @@ def _evaluate(proposal: Proposal, points: Tensors) -> Tensors:
             if observation.likelihood is not None:
                 values["likelihood"] = observation.score(g[-len(y) :], y)[:, None]
             if code_of(proposal)["network"] is not None:
-                values["network"] = torch.cat([control(k, x, *c, y)[0] for k, x, c in zip(steps, xs, coefficients)])
+                values["network"] = torch.cat(
+                    [control(k, x, *c, y)[0] for k, x, c in zip(steps, xs, coefficients)]
+                )
         if proposal.start.random:
             count = max(64, min(8192, 2**24 // dynamics.n))
             starts = proposal.start.draw(count, torch.Generator().manual_seed(0))[:, :16]

@@ -54,7 +54,9 @@ class Problem:
     ) -> tuple[Proposal, Forward, torch.Generator]:
         """The proposal, around any `network` or finished `control`; the trial paths; and the generator."""
         if not callable(self.observe):
-            raise TypeError(f"observe must be a function of the states, like lambda x: x[:, :1]; got {self.observe!r:.80}.")
+            raise TypeError(
+                f"observe must be a function of the states, like lambda x: x[:, :1]; got {self.observe!r:.80}."
+            )
         start = Start(self.x0, self.sde)
         dynamics = Dynamics(self.sde, start.example, as_grid(self.ts), self.names)
         generator = make_generator(seed, dynamics.like.device)
@@ -86,7 +88,9 @@ class Problem:
                 steering = Control(dynamics, guide, learned)
             else:
                 steering = Control(dynamics, guide, control, whole=True)
-            proposal = Proposal(start, observation, steering, landing, scorer, dynamics.is_additive(xs), tuned)
+            proposal = Proposal(
+                start, observation, steering, landing, scorer, dynamics.is_additive(xs), tuned
+            )
         return proposal, Forward(xs, dB, y), generator
 
 
@@ -98,12 +102,16 @@ def forward_paths(proposal: Proposal, num: int, generator: torch.Generator) -> F
     return Forward(xs, dB, proposal.observation.simulate(proposal.observation.value(xs[-1]), generator))
 
 
-def _simulate(start: Start, dynamics: Dynamics, num: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+def _simulate(
+    start: Start, dynamics: Dynamics, num: int, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
     dB = scale_noise(dynamics, normal((dynamics.K, num, dynamics.d), dynamics.like, generator))
     return replay(dynamics, start.draw(num, generator), dB), dB
 
 
-def _trial_paths(start: Start, dynamics: Dynamics, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+def _trial_paths(
+    start: Start, dynamics: Dynamics, generator: torch.Generator
+) -> tuple[Tensor, Tensor, Tensor]:
     """Ordinary paths, their increments, and far-flung paths that show what rare ones may meet."""
     like, floats = dynamics.like, (dynamics.K + 1) * (3 * dynamics.n + 5 * dynamics.d)
     num = max(16, min(2048, MEMORY // (floats * like.element_size())))

@@ -100,7 +100,9 @@ class Start:
             return x[:, None]
         return x[:, 0] if x.ndim == 3 and x.shape[1] == 1 and isinstance(self.x0, Distribution) else x
 
-    def _focus(self, prior: Distribution, score: Score, generator: torch.Generator | None) -> Candidates | None:
+    def _focus(
+        self, prior: Distribution, score: Score, generator: torch.Generator | None
+    ) -> Candidates | None:
         """Candidates from a Gaussian fitted to prior × exp(score), for when few of the prior's are any use.
 
         It lives in the prior's unconstrained coordinates. A tenth of the candidates still come from the prior.

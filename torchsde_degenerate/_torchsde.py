@@ -81,7 +81,9 @@ class RecordingBrownian(torchsde.BaseBrownian):
                 "and has no increment. Choose a dt that divides every interval of ts, or use record."
             )
         cuts = index.tolist()
-        dB = torch.stack([torch.stack([step[2] for step in steps[a:b]]).sum(0) for a, b in zip(cuts, cuts[1:])])
+        dB = torch.stack(
+            [torch.stack([step[2] for step in steps[a:b]]).sum(0) for a, b in zip(cuts, cuts[1:])]
+        )
         paths = Paths(ts, xs.detach(), dB, sde, names)
         check_finite(ts, paths.xs.flatten(2))
         return paths

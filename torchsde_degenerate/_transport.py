@@ -96,7 +96,9 @@ def _change(dynamics: Dynamics, k: int, dB: Tensor) -> Callable[[Tensor], Tensor
     return change
 
 
-def _disagreement(fn: Callable[[Tensor], Tensor], x: Tensor, scale: Tensor, generator: torch.Generator) -> Tensor:
+def _disagreement(
+    fn: Callable[[Tensor], Tensor], x: Tensor, scale: Tensor, generator: torch.Generator
+) -> Tensor:
     """Along random directions: the size of secant minus tangent, and of the secant."""
     with differentiating():
         x = x.clone().requires_grad_()

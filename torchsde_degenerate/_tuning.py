@@ -80,7 +80,9 @@ def _has_arrived(proposal: Proposal, g: Tensor, y: Tensor, weights: Tensor, blur
     if weights @ (g == y)[:, observation.discrete].all(1).to(weights) < 0.8:
         return False
     guided = observation.guided
-    misses = (weights @ ((g - y) / observation.width(blur))[:, guided].nan_to_num(0, 0, 0).double().square()).sqrt()
+    misses = (
+        weights @ ((g - y) / observation.width(blur))[:, guided].nan_to_num(0, 0, 0).double().square()
+    ).sqrt()
     settled = blur * observation.scale[guided] < 0.3 * observation.noise[guided]
     return bool((settled | (misses < 2.5) & (blur < 0.1)).all())
 

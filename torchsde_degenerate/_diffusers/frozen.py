@@ -40,7 +40,9 @@ class DiffusersSDE(torchsde.SDEIto):
 
     def check_grid(self, ts: Tensor) -> None:
         if not torch.isin(ts, self.ts).all() or (ts.diff() != 1).any():
-            raise ValueError("A DiffusersSDE steps only on its own grid. Pass sde.ts, and choose it by set_timesteps.")
+            raise ValueError(
+                "A DiffusersSDE steps only on its own grid. Pass sde.ts, and choose it by set_timesteps."
+            )
 
     def f_and_g(self, t: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         timestep = self.scheduler.timesteps[min(round(float(t)), len(self.ts) - 2)]

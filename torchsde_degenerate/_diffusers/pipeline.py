@@ -277,7 +277,9 @@ def _sample_paths(
 def _pack_bridge(bridge: Bridge) -> Part:
     config, tensors = pack(bridge._proposal)
     history = {"losses": torch.tensor(bridge.losses)}
-    return {"_class_name": "Bridge", "target": bridge.target, **config}, tensors | history | probe(bridge._proposal)
+    return {"_class_name": "Bridge", "target": bridge.target, **config}, tensors | history | probe(
+        bridge._proposal
+    )
 
 
 def _load_bridge(config: dict[str, Any], tensors: dict[str, Tensor], code: dict[str, Any]) -> Bridge:

@@ -121,7 +121,7 @@ class ImageSubspace(ModelMixin, ConfigMixin):
         channels, *size = self.config.shape
         unet = UNet2DModel(
             sample_size=size,
-            in_channels=3 * channels + 1,
+            in_channels=5 * channels + 1,
             out_channels=channels,
             block_out_channels=widths,
             down_block_types=("DownBlock2D",) * len(widths),
@@ -137,10 +137,10 @@ class ImageSubspace(ModelMixin, ConfigMixin):
     def check_unet(self, unet: UNet2DModel) -> UNet2DModel:
         channels = self.config.shape[0]
         got = unet.config.in_channels, unet.config.out_channels
-        if got != (3 * channels + 1, channels):
+        if got != (5 * channels + 1, channels):
             raise ValueError(
-                f"The U-Net needs in_channels={3 * channels + 1} (the state, the visible pixels, the mask "
-                f"and a first estimate) and out_channels={channels}; got {got[0]} and {got[1]}."
+                f"The U-Net needs in_channels={5 * channels + 1} (the mask, and five views of the image) "
+                f"and out_channels={channels}; got {got[0]} and {got[1]}."
             )
         return unet
 
@@ -174,10 +174,17 @@ class ImageSubspace(ModelMixin, ConfigMixin):
             variance = gain * (1 - t)
             count = masks.expand_as(known).sum((1, 2, 3)).clamp_min(1)
             size = ((variance @ power) / count).sqrt().clamp_min(1e-4).view(-1, 1, 1, 1)
-            estimate = mean + sigma.apply(z).view_as(known)
+            first, estimate = (mean + sigma.apply(v).view_as(known) for v in (prior, z))
 
-        seen = torch.where(masks, 0, 2 * (known + mean) - 1)
-        inputs = [2 * sample - 1, seen, masks.expand(len(sample), -1, -1, -1), 4 * estimate - 2]
+        inputs = [
+            masks.expand(len(sample), -1, -1, -1),
+            2 * sample - 1,
+            4 * first - 2,  # The visible pixels, and what they alone say of the others.
+            4 * estimate - 2,
+            # Pixels pile up at the ends of [0, 1], so show the distance to them at the error's own scale.
+            3 * torch.tanh(estimate / (2 * size)),
+            3 * torch.tanh(2 * (estimate.clamp(0, 1) - estimate) / size),
+        ]
         correction = _call_padded(unet, torch.cat(inputs, 1), 1000 * t[:, 0]).to(mean) * size * masks
         with torch.autocast(mean.device.type, enabled=False):
             return estimate + sigma.apply(sigma.solve(correction.flatten(1))).view_as(known), variance, size

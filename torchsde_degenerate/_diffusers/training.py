@@ -71,7 +71,7 @@ def train_inpainting(
     window: float | None = None,
     steps: int = 3000,
     batch_size: int = 32,
-    learning_rate: float = 2e-3,
+    learning_rate: float = 3e-3,
     seed: int | None = None,
     progress: bool = True,
 ) -> DegenerateBridgePipeline:
@@ -85,7 +85,7 @@ def train_inpainting(
             `mask_image` at each call.
         components: How many principal components of the hidden part to keep. The default is every pixel.
         size: `(H, W)` to crop and scale image files to.
-        unet: The network, with 3C + 1 channels in and C out.
+        unet: The network, with 5C + 1 channels in and C out.
         window: See `InpaintingLoss`.
     """
     steps, batch_size = check_count(steps, "steps"), check_count(batch_size, "batch_size")
