@@ -54,7 +54,8 @@ class Control:
             return self.learned.features(time, x, y), x.new_zeros(()), None, None
         # The last step is always taken whole, which keeps u finite at T.
         h = None if t is None or k + 1 == dynamics.K else float(dynamics.ts[k + 1]) - t
-        z, gain = self.guide(k, x, b, sigma, y, h)
+        z, gain, trust = self.guide(k, x, b, sigma, y, h)
+        z = z * trust
         u = matvec(gain.rows.mT / (h or dynamics.hs[k]) ** 0.5, z)
         return self.learned.features(time, x, y, z), u, z, gain
 
@@ -85,5 +86,5 @@ class Control:
         t0 = self.dynamics.clock[0]
         if self.guide is None:
             return scorer.features(t0, x, y), torch.zeros_like(x[:, 0])
-        z, gain = self.guide(0, x, *self.dynamics.at(0, x), y)
+        z, gain, _ = self.guide(0, x, *self.dynamics.at(0, x), y)
         return scorer.features(t0, x, y, z), -0.5 * z.square().sum(1) - gain.log_width

@@ -45,10 +45,13 @@ class Guide:
 
     observation: Observation
     additive: bool
-    offset: Tensor  # The forecast is offset + on_state x + lead ∘ (carry b).
-    on_state: Tensor
-    lead: Tensor
+    offset: Tensor  # The forecast is offset + L (x + h b) + persists ∘ e, where e = L b − intercept − B x.
     carry: Tensor  # L.
+    intercept: Tensor
+    line: Tensor  # B.
+    persists: Tensor
+    centre: Tensor  # Of the trial states.
+    reach: Tensor  # The reciprocal of the distance from there at which the line is no longer believed.
     future: Tensor  # The covariance that later noise adds, (K, p, p).
     present: Tensor  # The usual variance that this step adds, (K, p).
     bias: Tensor
@@ -76,13 +79,14 @@ class Guide:
         floor = torch.where(floor > 0, floor, 1)
         rounding = eps * (magnitude(g) + observation.scale[guided])
         noise = torch.diag(observation.width(blur)[guided].double() ** 2 + rounding**2)
-        maps = [g.new_zeros(1 if large else K, p, n) for _ in range(2)]
-        shapes = (K, p), (K, p), (K, p, p), (K, p), (K, k), (K, k, k)
-        offset, lead, future, present, bias, rest = (g.new_zeros(shape) for shape in shapes)
-        additive = dynamics.is_additive(xs)
-        self = cls(observation, additive, offset, maps[0], lead, maps[1], future, present, bias, rest, floor)
+        vectors = ("offset", "intercept", "persists", "present")
+        shapes = dict.fromkeys(vectors, (K, p)) | dict.fromkeys(("carry", "line"), (1 if large else K, p, n))
+        shapes |= {"future": (K, p, p), "bias": (K, k), "rest": (K, k, k)}
+        shapes |= dict.fromkeys(("centre", "reach"), (1 if large else K, n))
+        tables = {name: g.new_zeros(shape) for name, shape in shapes.items()}
+        self = cls(observation, dynamics.is_additive(xs), floor=floor, **tables)
 
-        driven, P = torch.zeros_like(ends), g.new_zeros(p, p)
+        driven, P, bend = torch.zeros_like(ends), g.new_zeros(p, p), 0.0
         for j in reversed(range(K)):
             h, (b, sigma) = dynamics.hs[j], dynamics.at(j, xs[j])
             x, pull = xs[j].double(), b.double() @ L.T
@@ -92,28 +96,42 @@ class Guide:
             error = ends - c - here - driven
             # The part of the drift that the line misses now persists for a while.
             persists = (error * unexplained).sum(0) / unexplained.square().sum(0)
-            persists = persists.nan_to_num(0).clamp(0, float(dynamics.ts[-1] - dynamics.ts[j + 1]))
-            offset[j], lead[j], future[j] = c - persists * intercept, h + persists, P
-            self.on_state[0 if large else j], self.carry[0 if large else j] = L - persists[:, None] * B, L
-            F = (dynamics.at(j, xs[j, :1])[1] if additive else sigma).left(L[None])
+            left = float(dynamics.ts[-1] - dynamics.ts[j + 1])
+            persists = persists.nan_to_num(0).clamp(0, left)
+            self.offset[j], self.intercept[j], self.persists[j], self.future[j] = c, intercept, persists, P
+            self.carry[0 if large else j], self.line[0 if large else j] = L, B
+            F = (dynamics.at(j, xs[j, :1])[1] if self.additive else sigma).left(L[None])
             added = h * torch.einsum("npd,nqd->pq", F, F) / len(F)
-            present[j], error = added.diagonal(), error - persists * unexplained
+            self.present[j], error = added.diagonal(), error - persists * unexplained
+            usual = (P + added).diagonal() + error.var(0, correction=0) + (L.abs() @ floor.double()) ** 2
+            missed = (left * unexplained).square().mean(0)
+            bend = max(bend, float((missed / (usual + 16 * missed)).nan_to_num(0).max()) ** 0.25)
+            if not large:  # e grows like the square of the distance.
+                self.centre[j], self.reach[j] = x.mean(0), bend / (3 * spread(x) + floor)
             if slope is None:
                 forecast, H = self._through_observe(j, (c + here + persists * unexplained).to(xs))
                 error = (g - forecast - matvec(H.double(), driven)).nan_to_num(0, 0, 0)
-            bias[j] = error.mean(0)
-            rest[j] = noise + torch.cov(error.T, correction=0).reshape(k, k)
+            self.bias[j] = error.mean(0)
+            self.rest[j] = noise + torch.cov(error.T, correction=0).reshape(k, k)
             c, L, P = c + h * intercept, L + h * B, P + added
         return self
 
     def __call__(
         self, k: int, x: Tensor, b: Tensor, sigma: Sigma, y: Tensor, h: float | None = None
-    ) -> tuple[Tensor, Gain]:
-        """z and the gain at step k. `h` is the part of the step that is left, if not all of it."""
+    ) -> tuple[Tensor, Gain, Tensor]:
+        """z, the gain, and how far to trust them, at step k. `h` is what is left of the step, if not all.
+
+        Unless the SDE is linear, trust falls to zero far from the trial paths. A guide that pushed on there would turn
+        back every path of a mode that its trial paths missed, and the weights would never show it.
+        """
         dynamics, row = self.observation.dynamics, min(k, len(self.carry) - 1)
-        lead = self.lead[k] if h is None else self.lead[k] + h - dynamics.hs[k]
-        on_drift = (lead[:, None] * self.carry[row]).to(x)
-        forecast = torch.addmm(self.offset[k].to(x), x, self.on_state[row].to(x).T).addmm_(b, on_drift.T)
+        L, B, centre, reach = (table[row].to(x) for table in (self.carry, self.line, self.centre, self.reach))
+        pull = b @ L.T
+        e = torch.addmm(pull - self.intercept[k].to(x), x, B.T, alpha=-1)
+        forecast = torch.addmm(self.offset[k].to(x), x, L.T).add_(pull, alpha=h or dynamics.hs[k])
+        forecast.addcmul_(e, self.persists[k].to(x))
+        far = (x - centre).mul_(reach).abs_().amax(1, keepdim=True).clamp_max_(1.6)
+        trust = far.square_().square_().square_().neg_().exp_().nan_to_num_(0)
         if self.observation.slope is None:
             forecast, H = self._through_observe(k, forecast)
             gain = self._gain(k, sigma, H.double(), h or dynamics.hs[k])
@@ -123,7 +141,7 @@ class Guide:
             shared = dynamics.given(dynamics.times[k], x[:1].nan_to_num(0, 0, 0))[1]
             gain = self._gains[k] = self._gain(k, shared, None, dynamics.hs[k])
         miss = y[:, self.observation.guided] - forecast - self.bias[k].to(x)
-        return matvec(gain.whiten, miss).nan_to_num_(0, 0, 0), gain
+        return matvec(gain.whiten, miss).nan_to_num_(0, 0, 0), gain, trust
 
     def sensitivity(self, k: int, gain: Gain) -> Tensor:
         """−∂z/∂(next state), `(N or 1, k, n)`."""

@@ -30,7 +30,8 @@ StepCallback = Callable[[int, Tensor], Any]
 
 class Draw(NamedTuple):
     xs: Tensor  # (kept times, N, n).
-    log_ratio: Tensor  # Of the chain to the proposal, landing included; −∞ for a path that blew up.
+    log_ratio: Tensor  # Of the chain to the proposal; −∞ for a path that blew up.
+    landed: Tensor  # The log weight of the landing.
     g: Tensor  # G at the end.
     energy: Tensor
     blown: Tensor
@@ -69,7 +70,7 @@ class Proposal:
             self.landing.check(y)
 
     def log_weights(self, draw: Draw, y: Tensor, blur: float = 0.0) -> Tensor:
-        return (draw.log_ratio + self.observation.score(draw.g, y, blur)).nan_to_num(
+        return (draw.log_ratio + draw.landed + self.observation.score(draw.g, y, blur)).nan_to_num(
             -math.inf, *[-math.inf] * 2
         )
 
@@ -99,15 +100,15 @@ class Proposal:
         xs = x.new_empty(len(slots), *x.shape)
         us, dBs = (x.new_empty(dynamics.K * training, num, d) for _ in range(2))
         gap, energy, last = x.new_zeros(num, d), x.new_zeros(num, d), x.new_empty(0)
+        landed = x.new_zeros(num)
 
         def increment(k: int, x: Tensor, b: Tensor, sigma: Sigma) -> Tensor:
-            nonlocal last
+            nonlocal last, landed
             h, (u, _, gain) = dynamics.hs[k], self.control(k, x, b, sigma, y)
             u = self.project(k, x, u, sigma).nan_to_num_(0, 0, 0)
             energy.addcmul_(u, u, value=h / 2)
             if landing is not None and k == free:
                 last, landed = landing.land(x, y.expand(num, -1), generator)
-                log_ratio.add_(landed)
             if k >= free:
                 w = last[k - free]
             else:
@@ -141,7 +142,7 @@ class Proposal:
             for state in xs:
                 previous = state.copy_(torch.where(state.isfinite().all(1, keepdim=True), state, previous))
         log_ratio = (log_ratio - gap.sum(1) / 2).masked_fill(blown, -math.inf)
-        return Draw(xs, log_ratio, self.observation.value(x), energy.sum(1), blown, us, dBs, wide)
+        return Draw(xs, log_ratio, landed, self.observation.value(x), energy.sum(1), blown, us, dBs, wide)
 
     def project(self, k: int, x: Tensor, v: Tensor, sigma: Sigma | None = None) -> Tensor:
         """P v. Any u has exact weights, so a P kept from one path can cost efficiency at most."""

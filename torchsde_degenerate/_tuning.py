@@ -19,7 +19,7 @@ from ._proposal import Draw, Proposal, Restarts
 from ._random import systematic
 from ._regression import Trainer
 from ._setup import TRIAL, forward_paths
-from ._weights import effective_size, flattened, furthest, normalised
+from ._weights import effective_size, flattened, flattening, furthest, log_mean, normalised
 
 _PER_ROUND = 120  # Updates between fresh paths.
 _MOST_APPROACHES = 60
@@ -104,36 +104,51 @@ def refine_one(trainer: Trainer, y: Tensor, steps: int) -> None:
     """`steps` updates on the one condition y.
 
     A minor mode is lost when the control is wrong inside it: its paths all miss y, so none teaches anything.
-    A quarter of each round therefore restarts in groups from outlying states, and each group is weighted on
+    A third of each round therefore restarts in groups from outlying states, and each group is weighted on
     its own, so that it teaches the best way onwards from there.
     """
     proposal, generator = trainer.proposal, trainer.generator
-    num, restarts = trainer.paths_per_round(2560), None
+    num, restarts = trainer.paths_per_round(3072), None
     for updates, rates in trainer.rounds(steps, _PER_ROUND):
         draw = proposal.draw(y, num, generator, training=True, exploring=True, restarts=restarts)
         main = num - (0 if restarts is None else len(restarts.steps))
         log_weights = proposal.log_weights(draw, y)
         weights = main * normalised(flattened(log_weights[:main], 0.03 * main))
-        following = _outliers(proposal, draw, weights, num // (4 * _RESTARTED), generator)
+        following = _outliers(proposal, draw, log_weights, weights, restarts, num // (3 * _RESTARTED), generator)
         if restarts is not None:
-            groups = flattened(log_weights[main:].view(-1, _RESTARTED), 0.25 * _RESTARTED)
+            # Tempering the likelihood alone keeps the cost of steering in force.
+            cost, whole = (part[main:].view(-1, _RESTARTED) for part in (draw.log_ratio, log_weights))
+            fit = (whole - cost).nan_to_num(-math.inf, neginf=-math.inf)
+            size = 0.4 * effective_size(cost)[:, None]
+            groups = flattened(cost + fit * flattening(fit, size, cost), 0.15 * _RESTARTED)
             weights = torch.cat([weights, _RESTARTED * normalised(groups).flatten()])
         _learn(trainer, draw, y, weights, updates, rates, restarts)
         restarts = following
 
 
 def _outliers(
-    proposal: Proposal, draw: Draw, weights: Tensor, groups: int, generator: torch.Generator
+    proposal: Proposal,
+    draw: Draw,
+    log_weights: Tensor,
+    weights: Tensor,
+    restarts: Restarts | None,
+    groups: int,
+    generator: torch.Generator,
 ) -> Restarts | None:
-    """States that ordinary paths visited, favouring those far from the conditioned law."""
-    free = proposal.dynamics.K - (proposal.landing.steps if proposal.landing else 0)
-    if free < 2 or not groups or not weights.any():
+    """States far from the conditioned law: half from ordinary paths, half from any that went on to meet y."""
+    free, main = proposal.dynamics.K - (proposal.landing.steps if proposal.landing else 0), len(weights)
+    if free < 2 or groups < 2 or not weights.any():
         return None
-    xs, shares = draw.xs[1:free, : len(weights)], (weights / weights.sum()).to(draw.xs)
-    gaps = (xs - (shares @ xs)[:, None]).square_().nan_to_num_(0, 0, 0)
-    odds = gaps.div_((shares @ gaps)[:, None]).nan_to_num_(0, 0, 0).amax(2).clamp_(1e-3, 30).square_()
-    picks = systematic((odds * ~(draw.wide | draw.blown)[: len(weights)]).flatten(), groups, generator)
-    k, i = (part.repeat_interleave(_RESTARTED) for part in (picks // len(weights), picks % len(weights)))
+    xs, shares = draw.xs[1:free], (weights / weights.sum()).to(draw.xs)
+    gaps = (xs - (shares @ xs[:, :main])[:, None]).square_().nan_to_num_(0, 0, 0)
+    odds = gaps.div_((shares @ gaps[:, :main])[:, None]).nan_to_num_(0, 0, 0).amax(2).clamp_(1e-3, 200).square_()
+    odds *= torch.linspace(1, 1 / free, free - 1).to(odds)[:, None] ** 3  # An early restart teaches more.
+    if restarts is not None:
+        odds[:, main:] *= torch.arange(1, free, device=odds.device)[:, None] >= restarts.steps
+    ordinary = ~(draw.wide | draw.blown) & (torch.arange(len(log_weights), device=odds.device) < main)
+    success = (log_weights - log_mean(log_weights[:main])[0]).clamp_max(0).exp()
+    picks = torch.cat([systematic((odds * share).flatten(), groups // 2, generator) for share in (ordinary, success)])
+    k, i = (part.repeat_interleave(_RESTARTED) for part in (picks // len(success), picks % len(success)))
     return Restarts(k + 1, xs[k, i])
 
 

@@ -39,7 +39,7 @@ def tail_index(log_weights: Tensor) -> float:
     return float((top[:-1] - top[-1]).mean())
 
 
-def furthest(log_weights: Callable[[Tensor], Tensor], size: float, safe: Tensor, goal: float) -> Tensor:
+def furthest(log_weights: Callable[[Tensor], Tensor], size: Tensor | float, safe: Tensor, goal: float) -> Tensor:
     """The value between `safe` and `goal` that is nearest the goal while the weights keep `size`.
 
     `safe` is `(..., 1)`, with one entry for each set of weights.
@@ -58,7 +58,7 @@ def flattened(log_weights: Tensor, size: float) -> Tensor:
     return log_weights * flattening(log_weights, size)
 
 
-def flattening(log_weights: Tensor, size: float, base: Tensor | float = 0.0) -> Tensor:
+def flattening(log_weights: Tensor, size: Tensor | float, base: Tensor | float = 0.0) -> Tensor:
     """That power, where `base` is a part of the log weights that stays whole."""
     least = torch.full_like(log_weights[..., :1], -20)
     return furthest(lambda log_power: base + log_weights * log_power.exp(), size, least, 0).exp()
