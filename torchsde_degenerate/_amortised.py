@@ -28,8 +28,8 @@ def choose_target(
         paths = Paths(dynamics.ts, dynamics.shaped(forward.xs), forward.dB, dynamics.sde, dynamics.names)
         return paper_target(name if name and name != "transported" else "projected", paths, window)
 
-    def transport(horizon: int) -> Target:
-        return lambda f: transported(observation, guide, proposal.landing, f.xs, f.dB, f.y, horizon)
+    def transport(damped: bool) -> Target:
+        return lambda f: transported(observation, guide, proposal.landing, f.xs, f.dB, f.y, damped)
 
     if name not in (None, "transported") or window is not None:
         return name or "projected", paper
@@ -41,14 +41,12 @@ def choose_target(
         def noise(target: Tensor) -> float:
             return float((hs @ (target - guided).square().sum(2)).mean().nan_to_num(math.inf))
 
-        # A shorter horizon tames unstable paths, at the price of more of the increments' own noise.
-        best, least, values = dynamics.K, math.inf, plain
-        for horizon in (dynamics.K, dynamics.K // 4, dynamics.K // 16):
-            if not horizon or (level := noise(tried := transport(horizon)(some))) >= least:
-                break
-            best, least, values = horizon, level, tried
-        if _agree(values, plain, features, hs) and (name or least < 0.5 * noise(plain)):
-            return "transported", transport(best)
+        # Damping removes outliers that a small trial may not show, so it has the benefit of the doubt.
+        calm, free = transport(True)(some), transport(False)(some)
+        damped = noise(calm) < 3 * noise(free)
+        values = calm if damped else free
+        if _agree(values, plain, features, hs) and (name or noise(values) < 0.5 * noise(plain)):
+            return "transported", transport(damped)
     if name:
         raise ValueError(
             "The transported target is biased here: autograd misses part of how b, σ or G depend on the state "
@@ -66,11 +64,17 @@ def _agree(target: Tensor, plain: Tensor, features: Tensor, hs: Tensor) -> bool:
     return bool(moments.isfinite().all() and (z.nan_to_num(0).abs() < 5.5).all())
 
 
-def train_forward(trainer: Trainer, trial: Forward, target: Target, steps: int, per_round: int) -> None:
-    """`steps` updates, with fresh paths after every `per_round`."""
-    proposal, num = trainer.proposal, trainer.paths_per_round(4096)
-    for index, (count, rates) in enumerate(trainer.rounds(steps, per_round)):
-        forward = forward_paths(proposal, num, trainer.generator) if index else trial
-        features, guided = proposal.control.regressors(forward.xs, forward.y)
-        trainer.regress(features, target(forward) - guided, None, count, rates)
+def train_forward(trainer: Trainer, target: Target, steps: int, per_draw: int) -> None:
+    """`steps` updates, with a fresh draw of paths for every `per_draw`.
+
+    As many draws as memory allows are shuffled together, or the last updates would fit one draw's noise.
+    """
+    proposal, num = trainer.proposal, trainer.paths_per_round(8192)
+    for count, rates in trainer.rounds(steps, steps):
+        pool = []
+        for done in range(0, count, per_draw):
+            forward = forward_paths(proposal, num, trainer.generator)
+            features, guided = proposal.control.regressors(forward.xs, forward.y)
+            pool.append(trainer.select(features, target(forward) - guided, None, min(per_draw, count - done)))
+        trainer.regress(torch.cat(pool), rates)
         trainer.score_starts(forward.xs[0], forward.y, None, 1 + count // 8, rates)

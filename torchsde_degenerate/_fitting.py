@@ -43,7 +43,7 @@ def fit(
     window: float | None = None,
     network: nn.Module | None = None,
     steps: int | None = None,
-    batch_size: int = 1024,
+    batch_size: int = 512,
     learning_rate: float | None = None,
     names: Mapping[str, str] | None = None,
 ) -> Bridge:
@@ -76,7 +76,7 @@ def fit_endpoint_law(
     progress: bool = True,
     network: nn.Module | None = None,
     steps: int | None = None,
-    batch_size: int = 1024,
+    batch_size: int = 512,
     learning_rate: float | None = None,
     names: Mapping[str, str] | None = None,
 ) -> Bridge:
@@ -154,7 +154,7 @@ def _serve_all(
     first = (
         (_STEPS if quiet else 2 * _STEPS) if steps is None else steps if name or window else 1 + steps // 2
     )
-    train_forward(trainer, trial, target, first, 600 if quiet else 200)
+    train_forward(trainer, target, first, 480 if quiet else 400)
     if steps is not None:
         refine_all(trainer, steps - first)
     elif not (name or window):

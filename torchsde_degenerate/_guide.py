@@ -45,10 +45,9 @@ class Guide:
 
     observation: Observation
     additive: bool
-    offset: Tensor  # The forecast is offset + L (x + h b) + persists ∘ e, where e = L b − intercept − B x.
+    offset: Tensor  # The forecast is offset + on_state x + (h + persists) ∘ L b.
+    on_state: Tensor
     carry: Tensor  # L.
-    intercept: Tensor
-    line: Tensor  # B.
     persists: Tensor
     centre: Tensor  # Of the trial states.
     reach: Tensor  # The reciprocal of the distance from there at which the line is no longer believed.
@@ -79,8 +78,8 @@ class Guide:
         floor = torch.where(floor > 0, floor, 1)
         rounding = eps * (magnitude(g) + observation.scale[guided])
         noise = torch.diag(observation.width(blur)[guided].double() ** 2 + rounding**2)
-        vectors = ("offset", "intercept", "persists", "present")
-        shapes = dict.fromkeys(vectors, (K, p)) | dict.fromkeys(("carry", "line"), (1 if large else K, p, n))
+        vectors = ("offset", "persists", "present")
+        shapes = dict.fromkeys(vectors, (K, p)) | dict.fromkeys(("carry", "on_state"), (1 if large else K, p, n))
         shapes |= {"future": (K, p, p), "bias": (K, k), "rest": (K, k, k)}
         shapes |= dict.fromkeys(("centre", "reach"), (1 if large else K, n))
         tables = {name: g.new_zeros(shape) for name, shape in shapes.items()}
@@ -98,15 +97,15 @@ class Guide:
             persists = (error * unexplained).sum(0) / unexplained.square().sum(0)
             left = float(dynamics.ts[-1] - dynamics.ts[j + 1])
             persists = persists.nan_to_num(0).clamp(0, left)
-            self.offset[j], self.intercept[j], self.persists[j], self.future[j] = c, intercept, persists, P
-            self.carry[0 if large else j], self.line[0 if large else j] = L, B
+            self.offset[j], self.persists[j], self.future[j] = c - persists * intercept, persists, P
+            self.carry[0 if large else j], self.on_state[0 if large else j] = L, L - persists[:, None] * B
             F = (dynamics.at(j, xs[j, :1])[1] if self.additive else sigma).left(L[None])
             added = h * torch.einsum("npd,nqd->pq", F, F) / len(F)
             self.present[j], error = added.diagonal(), error - persists * unexplained
             usual = (P + added).diagonal() + error.var(0, correction=0) + (L.abs() @ floor.double()) ** 2
             missed = (left * unexplained).square().mean(0)
             bend = max(bend, float((missed / (usual + 16 * missed)).nan_to_num(0).max()) ** 0.25)
-            if not large:  # e grows like the square of the distance.
+            if not large:  # What the line misses grows like the square of the distance.
                 self.centre[j], self.reach[j] = x.mean(0), bend / (3 * spread(x) + floor)
             if slope is None:
                 forecast, H = self._through_observe(j, (c + here + persists * unexplained).to(xs))
@@ -124,29 +123,38 @@ class Guide:
         Unless the SDE is linear, trust falls to zero far from the trial paths. A guide that pushed on there would turn
         back every path of a mode that its trial paths missed, and the weights would never show it.
         """
-        dynamics, row = self.observation.dynamics, min(k, len(self.carry) - 1)
-        L, B, centre, reach = (table[row].to(x) for table in (self.carry, self.line, self.centre, self.reach))
-        pull = b @ L.T
-        e = torch.addmm(pull - self.intercept[k].to(x), x, B.T, alpha=-1)
-        forecast = torch.addmm(self.offset[k].to(x), x, L.T).add_(pull, alpha=h or dynamics.hs[k])
-        forecast.addcmul_(e, self.persists[k].to(x))
-        far = (x - centre).mul_(reach).abs_().amax(1, keepdim=True).clamp_max_(1.6)
-        trust = far.square_().square_().square_().neg_().exp_().nan_to_num_(0)
-        if self.observation.slope is None:
-            forecast, H = self._through_observe(k, forecast)
-            gain = self._gain(k, sigma, H.double(), h or dynamics.hs[k])
-        elif not self.additive or h is not None:
-            gain = self._gain(k, sigma, None, h or dynamics.hs[k])
-        elif (gain := self._gains.get(k)) is None:  # type: ignore[assignment]
-            shared = dynamics.given(dynamics.times[k], x[:1].nan_to_num(0, 0, 0))[1]
-            gain = self._gains[k] = self._gain(k, shared, None, dynamics.hs[k])
-        miss = y[:, self.observation.guided] - forecast - self.bias[k].to(x)
+        row = min(k, len(self.carry) - 1)
+        forecast, H = self._forecast(k, x, b, h)
+        gain = self._shared_gain(k, x) if self._is_shared and h is None else self._gain(k, sigma, H, h)
+        miss = (y[:, self.observation.guided] - self.bias[k].to(x)) - forecast
+        far = (x - self.centre[row].to(x)).mul_(self.reach[row].to(x)).abs_().amax(1, keepdim=True)
+        trust = far.clamp_max_(1.6).square_().square_().square_().neg_().exp_().nan_to_num_(0)
         return matvec(gain.whiten, miss).nan_to_num_(0, 0, 0), gain, trust
+
+    def gain(self, k: int, x: Tensor, b: Tensor, sigma: Sigma) -> Gain:
+        return self._shared_gain(k, x) if self._is_shared else self._gain(k, sigma, self._forecast(k, x, b)[1])
 
     def sensitivity(self, k: int, gain: Gain) -> Tensor:
         """−∂z/∂(next state), `(N or 1, k, n)`."""
         carry = self.carry[min(k, len(self.carry) - 1)].to(gain.whiten)
         return gain.whiten @ (carry if gain.slope is None else gain.slope @ carry)
+
+    @property
+    def _is_shared(self) -> bool:
+        return self.additive and self.observation.slope is not None
+
+    def _shared_gain(self, k: int, x: Tensor) -> Gain:
+        if k not in self._gains:
+            dynamics = self.observation.dynamics
+            self._gains[k] = self._gain(k, dynamics.given(dynamics.times[k], x[:1].nan_to_num(0, 0, 0))[1], None)
+        return self._gains[k]
+
+    def _forecast(self, k: int, x: Tensor, b: Tensor, h: float | None = None) -> tuple[Tensor, Tensor | None]:
+        """The forecast of G, and H where it is not already part of L."""
+        row, lead = min(k, len(self.carry) - 1), self.persists[k] + (h or self.observation.dynamics.hs[k])
+        forecast = torch.addmm(self.offset[k].to(x), x, self.on_state[row].to(x).T)
+        forecast.addmm_(b, (lead[:, None] * self.carry[row]).to(x).T)
+        return self._through_observe(k, forecast) if self.observation.slope is None else (forecast, None)
 
     def _regress(
         self, k: int, x: Tensor, L: Tensor, generator: torch.Generator | None
@@ -172,8 +180,9 @@ class Guide:
         step = (0.5 * (self.future[k].diagonal() + self.present[k]).sqrt()).to(state) + self.floor
         return observe(state), jacobian(observe, state, step, self.bias.shape[1]).nan_to_num(0, 0, 0)
 
-    def _gain(self, k: int, sigma: Sigma, H: Tensor | None, h: float) -> Gain:
+    def _gain(self, k: int, sigma: Sigma, H: Tensor | None, h: float | None = None) -> Gain:
         dynamics = self.observation.dynamics
+        h = h or dynamics.hs[k]
         F = sigma.left(self.carry[None, min(k, len(self.carry) - 1)]) * math.sqrt(h)
         C = self.future[None, k]
         if not self.additive:
@@ -183,6 +192,7 @@ class Guide:
             scale = (near * ratio + 1 - near).sqrt()
             C = C * scale[:, :, None] * scale[:, None]
         if H is not None:
+            H = H.double()
             F, C = H @ F, H @ C @ H.mT
         C = C + self.rest[k]
         if F.shape[1] == 1:

@@ -24,7 +24,8 @@ class Trainer:
     def __init__(
         self, proposal: Proposal, learning_rate: float, batch_size: int, bar: tqdm, generator: torch.Generator
     ) -> None:
-        self.proposal, self.learning_rate, self.batch_size = proposal, learning_rate, batch_size
+        self.proposal, self.learning_rate = proposal, learning_rate
+        self.batch_size = max(2, min(batch_size, 2**18 // proposal.dynamics.n))
         self.bar, self.generator = bar, generator
         self.losses: list[Tensor] = []
         self._optimizers: dict[nn.Module, torch.optim.Optimizer] = {}
@@ -34,45 +35,46 @@ class Trainer:
         floats = dynamics.K * (dynamics.n + self.proposal.control.learned.size + 5 * dynamics.d)
         return max(8, min(wanted, MEMORY // (floats * dynamics.like.element_size())))
 
+    def steps_per_round(self, wanted: int) -> int:
+        dynamics = self.proposal.dynamics
+        floats = self.batch_size * (self.proposal.control.learned.size + dynamics.d + 3)
+        return max(1, min(wanted, MEMORY // (floats * dynamics.like.element_size())))
+
     def rounds(self, steps: int, each: int, start: float = 0.0) -> Iterator[tuple[int, tuple[float, float]]]:
         """Split `steps` updates into rounds, as (updates, rates), decaying from `start` to the end."""
-        self.bar.total = self.bar.n + steps
+        self.bar.total, each = self.bar.n + steps, self.steps_per_round(each)
         for done in range(0, steps, each):
             count = min(each, steps - done)
             yield count, (start + (1 - start) * done / steps, start + (1 - start) * (done + count) / steps)
 
-    def regress(
-        self,
-        features: Tensor,
-        residuals: Tensor,
-        weights: Tensor | None,
-        steps: int,
-        rates: tuple[float, float],
-    ) -> None:
-        """Fit network × scale to `residuals` `(K, N, d)`, in the norm Σ_k h_k |·|² with the paths' `weights`."""
-        dynamics, network, generator = self.proposal.dynamics, self.proposal.control.learned, self.generator
-        num, size = features.shape[1], max(8, min(self.batch_size, 2**21 // features.shape[2]))
-        # Drawing steps in proportion to h × scale evens out what each draw adds to the gradient.
-        scale = network.scale(dynamics.clock[:-1])
-        odds = dynamics.clock.diff().to(scale) * scale
-        ks = systematic(odds, steps * size, generator).view(steps, size)
-        paths = systematic(
-            torch.ones_like(features[0, :, 0]) if weights is None else weights, ks.numel(), generator
-        )
-        factors = (scale * odds.sum() / size)[ks]
-        features, targets = features.flatten(0, 1), (residuals / scale[:, None, None]).flatten(0, 1)
-        features, targets, batches = (
-            features.nan_to_num_(0),
-            targets.nan_to_num_(0),
-            ks * num + paths.view_as(ks),
-        )
-        # One path on the brink of blowing up must not decide a whole update.
-        limit = 50 * magnitude(targets[batches[:4].flatten()].abs().amax(1))
-        targets.clamp_(-limit, limit)
+    def select(self, features: Tensor, residuals: Tensor, weights: Tensor | None, steps: int) -> Tensor:
+        """The points for `steps` updates that fit network × scale to `residuals` `(K, N, d)`.
+
+        The norm is Σ_k h_k |·|², with the paths' `weights`. Each row holds features, a target and a factor.
+        """
+        dynamics, network = self.proposal.dynamics, self.proposal.control.learned
+        hs, scale = dynamics.clock.diff().to(residuals)[:, None], network.scale(dynamics.clock[:-1])[:, None]
+        # One path on the brink of blowing up must not decide a whole round.
+        limit = 10 / hs.sqrt() + 50 * magnitude(residuals[:, :256].nan_to_num(0).abs().amax(2).T)[:, None]
+        residuals.nan_to_num_(0).clamp_(-limit[..., None], limit[..., None])
+        # Points are drawn in proportion to their likely share of the gradient, and weighted back.
+        pull = torch.linalg.vector_norm(residuals, dim=2)
+        pull += pull.mean() + 1e-6 * scale
+        odds = pull * (hs * scale) * (1 if weights is None else (weights / weights.mean()).to(pull))
+        rows = systematic(odds.flatten(), steps * self.batch_size, self.generator)
+        factors = pull.reciprocal_().mul_(scale * odds.sum() / (self.batch_size * odds.shape[1]))
+        columns = features, residuals.div_(scale[..., None]), factors[..., None]
+        return torch.cat([part.flatten(0, 1).index_select(0, rows) for part in columns], 1).nan_to_num_(0)
+
+    def regress(self, points: Tensor, rates: tuple[float, float]) -> None:
+        """One pass over `points` from `select`, in random order."""
+        network, steps = self.proposal.control.learned, len(points) // self.batch_size
+        order = torch.randperm(len(points), generator=self.generator, device=points.device)
         with _training(network):
-            for rows, factor, rate in zip(batches, factors, _cosine(rates, steps)):
-                errors = network.body(features.index_select(0, rows)) - targets.index_select(0, rows)
-                self.losses.append(self._descend(network, (factor @ errors.square()).sum(), rate))
+            for rows, rate in zip(order.view(steps, -1), _cosine(rates, steps)):
+                batch = points.index_select(0, rows)
+                errors = network.body(batch[:, : network.size]) - batch[:, network.size : -1]
+                self.losses.append(self._descend(network, (batch[:, -1] @ errors.square()).sum(), rate))
                 self.bar.update()
         loss = float(torch.stack(self.losses[-steps:]).mean())
         if not math.isfinite(loss):

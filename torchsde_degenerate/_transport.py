@@ -6,7 +6,8 @@ V_k estimates ∇ log p(y | X_k). With m(x) = x + h b(x), for k = K − 1 down t
     target_k = σᵀ (V_{k+1} + c_k)
     V_k = ∇m(X_k)ᵀ (V_{k+1} + c_k) + ∇ₓ[σ(x) ΔB_k]ᵀ V_{k+1}
 
-c_k has conditional mean zero for any Γ_k that depends only on X_k and y. We take the guide's Kalman gain.
+c_k has conditional mean zero for any Γ_k that depends only on X_k and y. We take the guide's Kalman gain,
+and strengthen it where the drift is unstable, since V would grow exponentially there.
 """
 
 from __future__ import annotations
@@ -20,9 +21,11 @@ from ._calculus import differentiating, spread
 from ._dynamics import Dynamics
 from ._guide import Guide
 from ._landing import Landing
-from ._noise import matvec
+from ._noise import Sigma, matvec
 from ._observation import Observation
 from ._random import normal
+
+_NEAR = 3  # Steps from the end, where the gain points along what G sees.
 
 
 def transported(
@@ -32,9 +35,9 @@ def transported(
     xs: Tensor,
     dB: Tensor,
     y: Tensor,
-    horizon: int | None = None,
+    damped: bool = True,
 ) -> Tensor:
-    """`(K, N, d)`. A `horizon` of fewer steps than remain gives a stronger gain, for unstable SDEs."""
+    """`(K, N, d)`. Unless `damped`, the gain is Kalman's alone."""
     dynamics = observation.dynamics
     K, free = dynamics.K, dynamics.K - (landing.steps if landing else 0)
     with differentiating():
@@ -56,10 +59,11 @@ def transported(
             with torch.no_grad():
                 steered = V
                 if guide is not None:
-                    j = k if horizon is None else max(k, free - horizon)
-                    gain = guide(j, x, b, sigma, y)[1]
-                    surprise = matvec(gain.rows, target[k] - sigma.adjoint(V)) * (h / dynamics.hs[j] ** 0.5)
-                    steered = V + matvec(guide.sensitivity(j, gain).mT, surprise)
+                    surprise = (target[k] - sigma.adjoint(V)) * h**0.5
+                    gain = guide.gain(k, x, b, sigma)
+                    steered = V + matvec(guide.sensitivity(k, gain).mT, matvec(gain.rows, surprise))
+                    if damped and k < free - _NEAR:
+                        steered += _damping(guide, k, free - _NEAR, x, b, sigma, surprise)
                 target[k] = sigma.adjoint(steered)
             pulled = [(out, v) for out, v in ((b, h * steered), (moved, V)) if out.requires_grad]
             V = steered
@@ -68,6 +72,17 @@ def transported(
                 change = torch.autograd.grad(outputs, x, cotangents, materialize_grads=True)[0]
                 V = V + change.nan_to_num(0, 0, 0)  # √max(x, 0) has no slope where it is flat.
     return target
+
+
+def _damping(guide: Guide, k: int, j: int, x: Tensor, b: Tensor, sigma: Sigma, surprise: Tensor) -> Tensor:
+    """The gain of the late step j, scaled to shrink V twice as fast as the drift at `x` stretches it."""
+    dynamics, gain = guide.observation.dynamics, guide.gain(j, x, b, sigma)
+    h, slope = dynamics.hs[k], guide.sensitivity(j, gain)
+    push, across = gain.rows.sum(1), slope.sum(1)
+    nudge = sigma.apply((push / push.norm(dim=1, keepdim=True) * (0.3 * h**0.5)).expand(len(x), -1))
+    rate = ((dynamics.at(k, x + nudge)[0] - b) * across).sum(1) / (nudge * across).sum(1)
+    strength = (2 * h * rate).clamp(0, 0.5) / gain.rows.square().sum(2).amax(1) * (dynamics.hs[j] / h) ** 0.5
+    return matvec(slope.mT, matvec(gain.rows, surprise) * strength.nan_to_num(0, 0, 0)[:, None])
 
 
 def is_differentiable(observation: Observation, xs: Tensor, dB: Tensor) -> bool:

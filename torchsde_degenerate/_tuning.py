@@ -176,5 +176,6 @@ def _learn(
     targets = draw.dB.div_(dynamics.ts.diff().to(draw.dB)[:, None, None]).sub_(draw.u).mul_(pull[..., None])
     for k, (x, target) in enumerate(zip(draw.xs, targets)):
         target.copy_(proposal.project(k, x, target))
-    trainer.regress(features, targets.add_(draw.u).sub_(guided), larger, updates, rates)
+    points = trainer.select(features, targets.add_(draw.u).sub_(guided), larger, trainer.steps_per_round(updates))
+    trainer.regress(points, rates)
     trainer.score_starts(draw.xs[0], y, weights[:num], 1 + updates // 8, rates)
