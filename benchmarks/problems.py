@@ -45,8 +45,12 @@ class Problem:
     def ts(self):
         return torch.linspace(0, self.end, self.steps + 1, dtype=torch.float64)
 
+    @property
+    def times(self):
+        return [self.end / 4, self.end / 2, 3 * self.end / 4]
+
     def errors(self, xs, weights=None):
-        """For states at the three times: the worst error of a mean, in sds, and of an sd, as a share."""
+        """For the states at `times`: the worst error of a mean, in sds, and of an sd, as a share."""
         x = xs[..., self.coordinate].double().cpu()
         w = torch.full_like(x[0], 1 / x.shape[1]) if weights is None else weights.double().cpu()
         mean, sd = torch.tensor(self.marginals).T

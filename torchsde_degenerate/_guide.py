@@ -79,7 +79,9 @@ class Guide:
         rounding = eps * (magnitude(g) + observation.scale[guided])
         noise = torch.diag(observation.width(blur)[guided].double() ** 2 + rounding**2)
         vectors = ("offset", "persists", "present")
-        shapes = dict.fromkeys(vectors, (K, p)) | dict.fromkeys(("carry", "on_state"), (1 if large else K, p, n))
+        shapes = dict.fromkeys(vectors, (K, p)) | dict.fromkeys(
+            ("carry", "on_state"), (1 if large else K, p, n)
+        )
         shapes |= {"future": (K, p, p), "bias": (K, k), "rest": (K, k, k)}
         shapes |= dict.fromkeys(("centre", "reach"), (1 if large else K, n))
         tables = {name: g.new_zeros(shape) for name, shape in shapes.items()}
@@ -132,7 +134,9 @@ class Guide:
         return matvec(gain.whiten, miss).nan_to_num_(0, 0, 0), gain, trust
 
     def gain(self, k: int, x: Tensor, b: Tensor, sigma: Sigma) -> Gain:
-        return self._shared_gain(k, x) if self._is_shared else self._gain(k, sigma, self._forecast(k, x, b)[1])
+        return (
+            self._shared_gain(k, x) if self._is_shared else self._gain(k, sigma, self._forecast(k, x, b)[1])
+        )
 
     def sensitivity(self, k: int, gain: Gain) -> Tensor:
         """−∂z/∂(next state), `(N or 1, k, n)`."""
@@ -146,7 +150,9 @@ class Guide:
     def _shared_gain(self, k: int, x: Tensor) -> Gain:
         if k not in self._gains:
             dynamics = self.observation.dynamics
-            self._gains[k] = self._gain(k, dynamics.given(dynamics.times[k], x[:1].nan_to_num(0, 0, 0))[1], None)
+            self._gains[k] = self._gain(
+                k, dynamics.given(dynamics.times[k], x[:1].nan_to_num(0, 0, 0))[1], None
+            )
         return self._gains[k]
 
     def _forecast(self, k: int, x: Tensor, b: Tensor, h: float | None = None) -> tuple[Tensor, Tensor | None]:

@@ -114,7 +114,9 @@ def refine_one(trainer: Trainer, y: Tensor, steps: int) -> None:
         main = num - (0 if restarts is None else len(restarts.steps))
         log_weights = proposal.log_weights(draw, y)
         weights = main * normalised(flattened(log_weights[:main], 0.03 * main))
-        following = _outliers(proposal, draw, log_weights, weights, restarts, num // (3 * _RESTARTED), generator)
+        following = _outliers(
+            proposal, draw, log_weights, weights, restarts, num // (3 * _RESTARTED), generator
+        )
         if restarts is not None:
             # Tempering the likelihood alone keeps the cost of steering in force.
             cost, whole = (part[main:].view(-1, _RESTARTED) for part in (draw.log_ratio, log_weights))
@@ -141,13 +143,17 @@ def _outliers(
         return None
     xs, shares = draw.xs[1:free], (weights / weights.sum()).to(draw.xs)
     gaps = (xs - (shares @ xs[:, :main])[:, None]).square_().nan_to_num_(0, 0, 0)
-    odds = gaps.div_((shares @ gaps[:, :main])[:, None]).nan_to_num_(0, 0, 0).amax(2).clamp_(1e-3, 200).square_()
+    odds = (
+        gaps.div_((shares @ gaps[:, :main])[:, None]).nan_to_num_(0, 0, 0).amax(2).clamp_(1e-3, 200).square_()
+    )
     odds *= torch.linspace(1, 1 / free, free - 1).to(odds)[:, None] ** 3  # An early restart teaches more.
     if restarts is not None:
         odds[:, main:] *= torch.arange(1, free, device=odds.device)[:, None] >= restarts.steps
     ordinary = ~(draw.wide | draw.blown) & (torch.arange(len(log_weights), device=odds.device) < main)
     success = (log_weights - log_mean(log_weights[:main])[0]).clamp_max(0).exp()
-    picks = torch.cat([systematic((odds * share).flatten(), groups // 2, generator) for share in (ordinary, success)])
+    picks = torch.cat(
+        [systematic((odds * share).flatten(), groups // 2, generator) for share in (ordinary, success)]
+    )
     k, i = (part.repeat_interleave(_RESTARTED) for part in (picks // len(success), picks % len(success)))
     return Restarts(k + 1, xs[k, i])
 
@@ -176,6 +182,8 @@ def _learn(
     targets = draw.dB.div_(dynamics.ts.diff().to(draw.dB)[:, None, None]).sub_(draw.u).mul_(pull[..., None])
     for k, (x, target) in enumerate(zip(draw.xs, targets)):
         target.copy_(proposal.project(k, x, target))
-    points = trainer.select(features, targets.add_(draw.u).sub_(guided), larger, trainer.steps_per_round(updates))
+    points = trainer.select(
+        features, targets.add_(draw.u).sub_(guided), larger, trainer.steps_per_round(updates)
+    )
     trainer.regress(points, rates)
     trainer.score_starts(draw.xs[0], y, weights[:num], 1 + updates // 8, rates)

@@ -39,7 +39,9 @@ def tail_index(log_weights: Tensor) -> float:
     return float((top[:-1] - top[-1]).mean())
 
 
-def furthest(log_weights: Callable[[Tensor], Tensor], size: Tensor | float, safe: Tensor, goal: float) -> Tensor:
+def furthest(
+    log_weights: Callable[[Tensor], Tensor], size: Tensor | float, safe: Tensor, goal: float
+) -> Tensor:
     """The value between `safe` and `goal` that is nearest the goal while the weights keep `size`.
 
     `safe` is `(..., 1)`, with one entry for each set of weights.

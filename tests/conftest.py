@@ -1,0 +1,23 @@
+import hypothesis
+import matplotlib
+import pytest
+import torch
+
+matplotlib.use("agg")
+torch.set_num_threads(1)  # The suite runs one process for each core.
+hypothesis.settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the tests that take a device run")
+
+
+@pytest.fixture
+def device(request):
+    return torch.empty(0, device=request.config.getoption("--device")).device
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
