@@ -165,7 +165,6 @@ def test_endpoint_law_is_reached_at_the_least_cost(device):
         return (2 + 2 * (2 * math.pi * t).cos())[:, None]
 
     other = td.Bridge.from_control(detour, brownian(), x0, TS, whole, noise_std=1e3)
-    other._proposal.control.guide = None
     with pytest.warns(UserWarning, match="weights"):
         assert cost(other) == pytest.approx(1.0, abs=0.05)
 

@@ -49,7 +49,8 @@ def test_leading_axes_broadcast(device):
 def test_low_precision_is_computed_in_float32():
     sigma = torch.tensor([[1.0, 2, 3], [2, 4, 6]])
     with torch.autocast("cpu", torch.bfloat16):
-        assert_close(td.projector(sigma.bfloat16()), sigma.T @ sigma / 70)
+        P = td.projector(sigma.bfloat16())
+    assert_close(P, sigma.T @ sigma / 70)
 
 
 def test_mixin_follows_rank_in_time_and_batch():

@@ -25,7 +25,7 @@ SOLVERS = {
 
 
 def drift(t, x):
-    return t - x.flip(1) ** 3
+    return t - x.flip(1).sin()
 
 
 def noise_source(channels, method=None, device="cpu"):

@@ -24,7 +24,7 @@ def steered(control, sde=None, **options):
 
 
 def mediocre(t, x, y):
-    return 0.6 * (y - x) / (1.05 - t[:, None])
+    return 0.6 * (y - x) / (1.05 - t[:, None]) + 1.0 * (t[:, None] < 0.5)
 
 
 def test_a_mediocre_control_gives_the_right_law():

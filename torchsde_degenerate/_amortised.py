@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from ._guide import TRIAL
 from ._paths import Paths
 from ._proposal import Proposal
 from ._regression import Trainer
-from ._setup import TRIAL, Forward, forward_paths
+from ._setup import Forward, forward_paths
 from ._targets import paper_target
-from ._transport import is_differentiable, transported
+from ._transport import is_differentiable, power, transported, wants_damping
 
 Target = Callable[[Forward], Tensor]
 
@@ -28,25 +28,22 @@ def choose_target(
         paths = Paths(dynamics.ts, dynamics.shaped(forward.xs), forward.dB, dynamics.sde, dynamics.names)
         return paper_target(name if name and name != "transported" else "projected", paths, window)
 
-    def transport(damped: bool) -> Target:
-        return lambda f: transported(observation, guide, proposal.landing, f.xs, f.dB, f.y, damped)
-
     if name not in (None, "transported") or window is not None:
         return name or "projected", paper
     if is_differentiable(observation, trial.xs, trial.dB):
         some = Forward(trial.xs[:, :TRIAL], trial.dB[:, :TRIAL], trial.y[:TRIAL])
         features, guided = proposal.control.regressors(some.xs, some.y)
-        plain, hs = paper(some), dynamics.ts.diff().to(guided)
+        damped = wants_damping(observation, guide, proposal.landing, some.xs, some.dB, some.y)
 
-        def noise(target: Tensor) -> float:
-            return float((hs @ (target - guided).square().sum(2)).mean().nan_to_num(math.inf))
+        def transport(forward: Forward) -> Tensor:
+            return transported(
+                observation, guide, proposal.landing, forward.xs, forward.dB, forward.y, damped
+            )
 
-        # Damping removes outliers that a small trial may not show, so it has the benefit of the doubt.
-        calm, free = transport(True)(some), transport(False)(some)
-        damped = noise(calm) < 3 * noise(free)
-        values = calm if damped else free
-        if _agree(values, plain, features, hs) and (name or noise(values) < 0.5 * noise(plain)):
-            return "transported", transport(damped)
+        quiet, plain = transport(some), paper(some)
+        helps = power(dynamics, quiet - guided) < 0.5 * power(dynamics, plain - guided)
+        if _agree(quiet, plain, features, dynamics.ts.diff().to(plain)) and (name or helps):
+            return "transported", transport
     if name:
         raise ValueError(
             "The transported target is biased here: autograd misses part of how b, σ or G depend on the state "

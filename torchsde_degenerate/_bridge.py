@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from ._calculus import differentiating
 from ._control import ControlFunction
 from ._dynamics import Dynamics, simulating
-from ._guide import Guide
+from ._guide import TRIAL, Guide
 from ._inputs import as_conditions, as_grid, as_tensor, check_count, check_memory, check_shape
 from ._landing import Landing
 from ._observation import Likelihood
@@ -23,7 +23,7 @@ from ._random import make_generator
 from ._regression import Trainer
 from ._sampling import LEAST_PATHS, Sampler, Samples
 from ._saving import code_of, pack, unpack
-from ._setup import TRIAL, Problem, forward_paths
+from ._setup import Problem, forward_paths
 from ._torchsde import FlatSDE
 from ._weights import effective_size, log_mean
 

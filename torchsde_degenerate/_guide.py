@@ -25,6 +25,7 @@ from ._noise import Sigma, matvec
 from ._observation import Observation
 from ._random import normal
 
+TRIAL = 512  # Paths that a guide or a landing is fitted on.
 LARGEST_STATE = 128  # Above this size nothing of shape n × n is formed, and the drift is not linearised.
 
 

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from ._calculus import differentiating, spread
 from ._control import ControlFunction
 from ._dynamics import Dynamics, simulating
-from ._guide import Guide
+from ._guide import TRIAL, Guide
 from ._inputs import as_tensor, check_choice, check_count, check_shape, model_times
 from ._landing import Landing
 from ._observation import Observation
 from ._paths import Paths
 from ._random import uniform
 from ._targets import check_target, paper_target
-from ._transport import is_differentiable, transported
+from ._transport import is_differentiable, transported, wants_damping
 
 
 class DegenerateBridgeLoss(nn.Module):
@@ -135,9 +135,10 @@ def _transported(paths: Paths, sde: Any, observe: Any, noise_std: Any, y: Tensor
                     "The transported target would be biased here: autograd misses part of how b, σ or G depend "
                     "on the state (sign, round, detach, numpy or an event). Use target='projected'."
                 )
-            trial = xs[:, :512]
+            trial = xs[:, :TRIAL]
             guide = Guide.fit(observation, trial, torch.Generator().manual_seed(0))
-            return transported(observation, guide, Landing.fit(observation, trial, trial.shape[1]), xs, dB, y)
+            parts = observation, guide, Landing.fit(observation, trial, trial.shape[1])
+            return transported(*parts, xs, dB, y, wants_damping(*parts, trial, dB[:, :TRIAL], y[:TRIAL]))
 
 
 def _infer_observe(dynamics: Dynamics, ends: Tensor, y: Tensor) -> Callable[[Tensor], Tensor]:

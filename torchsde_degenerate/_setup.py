@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ._control import Control, ControlFunction
 from ._dynamics import Dynamics, check_finite, replay, simulating
 from ._exploration import explore
-from ._guide import Guide
+from ._guide import TRIAL, Guide
 from ._inputs import as_conditions, as_grid, check_memory
 from ._landing import Landing
 from ._networks import standardised
@@ -22,8 +22,6 @@ from ._random import draw_seed, make_generator, normal, seeded
 from ._recording import scale_noise
 from ._regression import MEMORY
 from ._start import Start
-
-TRIAL = 512  # Paths that a guide or a landing is fitted on.
 
 
 @dataclass

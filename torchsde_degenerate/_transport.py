@@ -12,6 +12,7 @@ and strengthen it where the drift is unstable, since V would grow exponentially 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -35,7 +36,7 @@ def transported(
     xs: Tensor,
     dB: Tensor,
     y: Tensor,
-    damped: bool = True,
+    damped: bool,
 ) -> Tensor:
     """`(K, N, d)`. Unless `damped`, the gain is Kalman's alone."""
     dynamics = observation.dynamics
@@ -72,6 +73,22 @@ def transported(
                 change = torch.autograd.grad(outputs, x, cotangents, materialize_grads=True)[0]
                 V = V + change.nan_to_num(0, 0, 0)  # √max(x, 0) has no slope where it is flat.
     return target
+
+
+def power(dynamics: Dynamics, target: Tensor) -> float:
+    """The mean of Σ_k h_k |target_k|². Between targets with one mean, it differs as their variances do."""
+    return float((dynamics.ts.diff().to(target) @ target.square().sum(2)).mean().nan_to_num(math.inf))
+
+
+def wants_damping(
+    observation: Observation, guide: Guide | None, landing: Landing | None, xs: Tensor, dB: Tensor, y: Tensor
+) -> bool:
+    """Damping removes outliers that a small trial may not show, so it is used wherever it costs little."""
+    dynamics = observation.dynamics
+    calm, free = (
+        power(dynamics, transported(observation, guide, landing, xs, dB, y, on)) for on in (True, False)
+    )
+    return calm < free + 0.05 * dynamics.K
 
 
 def _damping(guide: Guide, k: int, j: int, x: Tensor, b: Tensor, sigma: Sigma, surprise: Tensor) -> Tensor:

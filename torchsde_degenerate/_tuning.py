@@ -13,12 +13,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ._guide import Guide
+from ._guide import TRIAL, Guide
 from ._landing import Landing
 from ._proposal import Draw, Proposal, Restarts
 from ._random import systematic
 from ._regression import Trainer
-from ._setup import TRIAL, forward_paths
+from ._setup import forward_paths
 from ._weights import effective_size, flattened, flattening, furthest, log_mean, normalised
 
 _PER_ROUND = 120  # Updates between fresh paths.

@@ -19,7 +19,7 @@ from .._bridge import Bridge
 from .._inputs import check_choice, check_count, check_memory
 from .._saving import pack, probe, unpack, verify
 from .folder import CLASSES, Part, read_folder, write_folder
-from .images import load_images, as_masks
+from .images import as_masks, load_images
 from .scheduler import DegenerateBridgeScheduler, Generators
 from .subspace import ImageSubspace
 

@@ -1,0 +1,92 @@
+import inspect
+
+import diffusers
+import pytest
+import torch
+from torch.testing import assert_close
+
+import torchsde_degenerate as td
+from tests.helpers import TS, Linear, bistable, oscillator, rng
+
+Scheduler = td.DegenerateBridgeScheduler
+
+
+def run(scheduler, model, x, generator=None, **options):
+    states = [x]
+    for t in scheduler.timesteps:
+        output = model(scheduler.scale_model_input(states[-1], t), t)
+        states.append(scheduler.step(output, t, states[-1], generator, **options).prev_sample)
+    return torch.stack(states)
+
+
+def test_convention(tmp_path):
+    scheduler = Scheduler(prediction_type="control", t1=2)
+    assert isinstance(scheduler, diffusers.SchedulerMixin) and scheduler.order == 1
+    assert "generator" in inspect.signature(scheduler.step).parameters
+    scheduler.save_pretrained(tmp_path)
+    for copy in (Scheduler.from_pretrained(tmp_path), Scheduler.from_config(scheduler.config)):
+        assert (copy.config.prediction_type, copy.config.t1) == ("control", 2)
+
+
+def test_grids():
+    refined, uniform = Scheduler(), Scheduler(timestep_spacing="uniform")
+    for scheduler, expected in [(refined, [0, 437.5, 750, 937.5]), (uniform, [0, 250, 500, 750])]:
+        scheduler.set_timesteps(4)
+        assert scheduler.timesteps.tolist() == expected
+    uniform.set_timesteps(timesteps=[0, 900])
+    assert uniform.ts.tolist() == [0, 0.9, 1]
+    with pytest.raises(ValueError, match="increase"):
+        uniform.set_timesteps(timesteps=[900, 0])
+    with pytest.raises(ValueError, match="not one of"):
+        uniform.step(torch.zeros(1, 1), 5, torch.zeros(1, 1))
+
+
+@pytest.mark.parametrize("kind", ["endpoint", "control"])
+def test_brownian_bridge_has_its_law_and_lands(kind, device):
+    scheduler, end = (
+        Scheduler(prediction_type=kind, timestep_spacing="uniform"),
+        torch.tensor(2.0, device=device),
+    )
+    scheduler.set_timesteps(4, device)
+
+    def model(x, t):
+        return end.expand_as(x) if kind == "endpoint" else (end - x) / (1 - t / 1000)
+
+    xs = run(scheduler, model, torch.zeros(20_000, 1, device=device), variance=0.0)
+    assert_close(xs[-1], end.expand(20_000, 1))
+    assert abs(xs[2].mean() - 1) < 0.02 and abs(xs[2].var() - 0.25) < 0.01
+
+
+def test_add_noise_and_targets_on_a_low_rank_bridge():
+    sde, scheduler = (
+        Linear([[0.0, 0], [0, 0]], [[1.0, 1, 0], [2, 2, 0]]),
+        Scheduler(prediction_type="control"),
+    )
+    scheduler.set_sde(sde, [1, 0])
+    end, noise, t = torch.tensor([3.0, 4]).expand(20_000, 2), torch.randn(20_000, 3), torch.tensor([250.0])
+    x = scheduler.add_noise(end, noise, t)
+    assert_close(x[:, 1], 2 * x[:, 0] - 2, atol=1e-4, rtol=0)
+    assert abs(x[:, 0].mean() - 1.5) < 0.02 and abs(x[:, 0].var() - 2 * 0.25 * 0.75) < 0.02
+    u = scheduler.get_target(end, noise, t)
+    assert_close(x + 0.75 * u @ sde.S.T, end)
+    extra = scheduler.get_target(end, noise, t, window=0.1) - u
+    assert abs(extra.square().sum(1).mean() / (1 / 0.1 - 1 / 0.75) - 1) < 0.04
+    scheduler.set_sde(bistable())
+    with pytest.raises(ValueError, match="no drift"):
+        scheduler.add_noise(end, noise[:, :2], t)
+
+
+def test_steps_a_general_sde_as_record_does():
+    sde, scheduler = oscillator(), Scheduler(prediction_type="control", timestep_spacing="uniform")
+    scheduler.set_sde(sde)
+    scheduler.set_timesteps(20)
+    x0 = torch.randn(16, 2)
+    xs = run(scheduler, lambda x, t: torch.zeros(16, 3), x0, rng())
+    assert_close(xs[:-1], sde.record(x0, TS, generator=rng()).xs[:-1])
+
+
+def test_one_generator_for_each_sample():
+    scheduler = Scheduler()
+    scheduler.set_timesteps(5)
+    three = run(scheduler, lambda x, t: x, torch.zeros(3, 2), [rng(i) for i in range(3)])
+    assert torch.equal(three[:, 2:], run(scheduler, lambda x, t: x, torch.zeros(1, 2), [rng(2)]))

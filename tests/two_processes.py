@@ -1,0 +1,38 @@
+"""Run by each of two processes: train both kinds of model, and report what this process saw."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator
+from torch.utils.data import DataLoader
+
+import torchsde_degenerate as td
+from integrations import lightning_bridge as toy
+from integrations import train_inpainting
+
+
+def total(tensors):
+    return [float(tensor.detach().double().sum()) for tensor in tensors]
+
+
+if __name__ == "__main__":
+    accelerator, rank = Accelerator(cpu=True), os.environ["RANK"]
+    torch.manual_seed(0)  # The same in both, as training scripts usually have it.
+    loader = DataLoader(td.PathDataset(toy.Cascade(), toy.X0, toy.TS, toy.observe, size=320), 32)
+    paths, y = next(iter(loader))
+    control = td.ControlNetwork.from_paths(paths, y)
+    model, optimizer = accelerator.prepare(control, torch.optim.Adam(control.parameters()))
+    for batch in loader:
+        optimizer.zero_grad()
+        accelerator.backward(td.DegenerateBridgeLoss()(model, *batch))
+        optimizer.step()
+
+    sys.argv += ["--output_dir", f"out{rank}"]
+    unet, subspace = train_inpainting.main(train_inpainting.parse_args())
+    shared = [*control.state_dict().values(), *unet.parameters(), *subspace.buffers()]
+    report = {"shared": total(shared), "own": total([y, torch.rand(1)])}
+    report["moved"] = total([control.layers[-1].weight.abs()])[0]
+    Path(f"{rank}.json").write_text(json.dumps(report))
