@@ -72,6 +72,7 @@ def train_forward(trainer: Trainer, target: Target, steps: int, per_draw: int) -
         for done in range(0, count, per_draw):
             forward = forward_paths(proposal, num, trainer.generator)
             features, guided = proposal.control.regressors(forward.xs, forward.y)
-            pool.append(trainer.select(features, target(forward) - guided, None, min(per_draw, count - done)))
+            equal = forward.y.new_ones(len(forward.y))
+            pool += trainer.select(features, target(forward) - guided, (equal, min(per_draw, count - done)))
+            trainer.score_starts(forward.xs[0], forward.y, equal, 60, rates)
         trainer.regress(torch.cat(pool), rates)
-        trainer.score_starts(forward.xs[0], forward.y, None, 1 + count // 8, rates)

@@ -64,7 +64,7 @@ class Bridge:
             with simulating(proposal.dynamics, control):
                 proposal.control.at(float(proposal.dynamics.ts[0]), trial.xs[0, :3], trial.y[:3])
                 trainer = Trainer(proposal, 1e-2, 1, tqdm(disable=True), generator)
-                trainer.score_starts(trial.xs[0], trial.y, None, 200, (0, 1))
+                trainer.score_starts(trial.xs[0], trial.y, trial.y.new_ones(len(trial.y)), 200, (0, 1))
         return cls(proposal)
 
     @property

@@ -78,7 +78,10 @@ class Control:
             xs.new_empty(dynamics.K, num, dynamics.d),
         )
         for k in range(dynamics.K):
-            features[k], guided[k], *_ = self.inputs(k, xs[k], *dynamics.at(k, xs[k]), y)
+            if self.guide is None:  # The SDE may be a large network, so it is not called for nothing.
+                features[k], guided[k] = self.learned.features(dynamics.clock[k], xs[k], y), 0
+            else:
+                features[k], guided[k], *_ = self.inputs(k, xs[k], *dynamics.at(k, xs[k]), y)
         return features, guided
 
     def start_inputs(self, scorer: ControlNetwork, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,6 @@ vanishes as the weights become equal. Nothing here needs a derivative.
 from __future__ import annotations
 
 import math
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -40,15 +39,13 @@ def approach(trainer: Trainer, y: Tensor, trial: Tensor) -> None:
     """
     proposal, generator = trainer.proposal, trainer.generator
     observation, landing = proposal.observation, proposal.landing
-    num, blur, paths = trainer.paths_per_round(2048), 1e3, trial[:, :TRIAL]
+    num, blur, paths = trainer.paths_per_round(2048, 2**18), 1e3, trial[:, :TRIAL]
     try:
         proposal.landing, proposal.control.guide = None, Guide.fit(observation, paths, generator, blur)
         for _ in range(_MOST_APPROACHES):
             draw = proposal.draw(y, num, generator, training=True, exploring=True)
-            weigh = partial(_blurred, proposal, draw, y)
-            size = min(0.06 * num, 0.5 * float(effective_size(weigh(math.log(blur)))))
-            blur = math.exp(furthest(weigh, size, torch.tensor([math.log(blur)]).to(y), math.log(1e-4)))
-            weights = normalised(flattened(weigh(math.log(blur)), 0.03 * num))
+            blur = _sharpened(proposal, draw, y, blur)
+            weights = normalised(flattened(proposal.log_weights(draw, y, blur), 0.03 * num))
             if not weights.any():
                 continue
             paths = draw.xs[:, systematic(weights, TRIAL, generator)] if num >= TRIAL else draw.xs
@@ -68,8 +65,16 @@ def approach(trainer: Trainer, y: Tensor, trial: Tensor) -> None:
         proposal.landing, proposal.control.guide = landing, Guide.fit(observation, paths, generator)
 
 
-def _blurred(proposal: Proposal, draw: Draw, y: Tensor, log_blur: Tensor | float) -> Tensor:
-    return proposal.log_weights(draw, y, math.exp(log_blur))
+def _sharpened(proposal: Proposal, draw: Draw, y: Tensor, blur: float) -> float:
+    """The least blur that leaves enough of the paths that count now."""
+    num, now = len(draw.g), proposal.log_weights(draw, y, blur)
+    relief = (flattened(now, 0.06 * num) - now).nan_to_num(0, 0, 0)
+
+    def weigh(log_blur: Tensor | float) -> Tensor:
+        return proposal.log_weights(draw, y, math.exp(log_blur)) + relief
+
+    size = min(0.06 * num, 0.5 * float(effective_size(now + relief)))
+    return math.exp(furthest(weigh, size, y.new_tensor([math.log(blur)]), math.log(1e-4)))
 
 
 def _has_arrived(proposal: Proposal, g: Tensor, y: Tensor, weights: Tensor, blur: float) -> bool:
@@ -90,7 +95,7 @@ def _has_arrived(proposal: Proposal, g: Tensor, y: Tensor, weights: Tensor, blur
 def refine_all(trainer: Trainer, steps: int) -> None:
     """`steps` updates on likely conditions, each with a small group of paths."""
     proposal, generator = trainer.proposal, trainer.generator
-    num = trainer.paths_per_round(2048)
+    num = trainer.paths_per_round(2048, 2**18)
     count = min(_GROUP, num)
     for updates, rates in trainer.rounds(steps, _PER_ROUND, start=0.55):
         y = forward_paths(proposal, num // count, generator).y
@@ -108,7 +113,7 @@ def refine_one(trainer: Trainer, y: Tensor, steps: int) -> None:
     its own, so that it teaches the best way onwards from there.
     """
     proposal, generator = trainer.proposal, trainer.generator
-    num, restarts = trainer.paths_per_round(3072), None
+    num, restarts = trainer.paths_per_round(3072, 2**19), None
     for updates, rates in trainer.rounds(steps, _PER_ROUND):
         draw = proposal.draw(y, num, generator, training=True, exploring=True, restarts=restarts)
         main = num - (0 if restarts is None else len(restarts.steps))
@@ -182,8 +187,5 @@ def _learn(
     targets = draw.dB.div_(dynamics.ts.diff().to(draw.dB)[:, None, None]).sub_(draw.u).mul_(pull[..., None])
     for k, (x, target) in enumerate(zip(draw.xs, targets)):
         target.copy_(proposal.project(k, x, target))
-    points = trainer.select(
-        features, targets.add_(draw.u).sub_(guided), larger, trainer.steps_per_round(updates)
-    )
-    trainer.regress(points, rates)
+    trainer.regress_cautiously(features, targets.add_(draw.u).sub_(guided), larger, updates, rates)
     trainer.score_starts(draw.xs[0], y, weights[:num], 1 + updates // 8, rates)

@@ -276,7 +276,7 @@ def _sample_paths(
 
 def _pack_bridge(bridge: Bridge) -> Part:
     config, tensors = pack(bridge._proposal)
-    history = {"losses": torch.tensor(bridge.losses)}
+    history = {"losses": torch.tensor(bridge.losses, dtype=torch.float64)}
     return {"_class_name": "Bridge", "target": bridge.target, **config}, tensors | history | probe(
         bridge._proposal
     )
