@@ -87,14 +87,18 @@ class Trainer:
         order = torch.randperm(len(points), generator=self.generator, device=points.device)
         with _training(network):
             for rows, rate in zip(order.view(steps, -1), _cosine(rates, steps)):
-                self.losses.append(self._descend(network, self._squared_error(points.index_select(0, rows)), rate))
+                self.losses.append(
+                    self._descend(network, self._squared_error(points.index_select(0, rows)), rate)
+                )
                 self.bar.update()
         loss = float(torch.stack(self.losses[-steps:]).mean())
         if not math.isfinite(loss):
             raise RuntimeError(f"Training diverged; try a learning_rate below {self.learning_rate:g}.")
         self.bar.set_postfix(loss=f"{loss:.3g}", refresh=False)
 
-    def score_starts(self, x0: Tensor, y: Tensor, weights: Tensor, steps: int, rates: tuple[float, float]) -> None:
+    def score_starts(
+        self, x0: Tensor, y: Tensor, weights: Tensor, steps: int, rates: tuple[float, float]
+    ) -> None:
         """Teach the scorer log p(y | x0), as the log odds that x0 and not a rival began the path to y."""
         proposal, generator = self.proposal, self.generator
         if (scorer := proposal.scorer) is None:

@@ -121,8 +121,8 @@ class ImageSubspace(ModelMixin, ConfigMixin):
         channels, *size = self.config.shape
         unet = UNet2DModel(
             sample_size=size,
-            in_channels=5 * channels + 1,
-            out_channels=channels,
+            in_channels=7 * channels + 1,
+            out_channels=3 * channels,
             block_out_channels=widths,
             down_block_types=("DownBlock2D",) * len(widths),
             up_block_types=("UpBlock2D",) * len(widths),
@@ -137,10 +137,10 @@ class ImageSubspace(ModelMixin, ConfigMixin):
     def check_unet(self, unet: UNet2DModel) -> UNet2DModel:
         channels = self.config.shape[0]
         got = unet.config.in_channels, unet.config.out_channels
-        if got != (5 * channels + 1, channels):
+        if got != (7 * channels + 1, 3 * channels):
             raise ValueError(
-                f"The U-Net needs in_channels={5 * channels + 1} (the mask, and five views of the image) "
-                f"and out_channels={channels}; got {got[0]} and {got[1]}."
+                f"The U-Net needs in_channels={7 * channels + 1} (the mask and seven views of the image) and "
+                f"out_channels={3 * channels} (a shift and two gates); got {got[0]} and {got[1]}."
             )
         return unet
 
@@ -176,18 +176,31 @@ class ImageSubspace(ModelMixin, ConfigMixin):
             size = ((variance @ power) / count).sqrt().clamp_min(1e-4).view(-1, 1, 1, 1)
             first, estimate = (mean + sigma.apply(v).view_as(known) for v in (prior, z))
 
+        news, mirror = estimate - first, first.flip(3)
         inputs = [
             masks.expand(len(sample), -1, -1, -1),
             2 * sample - 1,
             4 * first - 2,  # The visible pixels, and what they alone say of the others.
+            4 * mirror - 2,
             4 * estimate - 2,
+            10 * news,
             # Pixels pile up at the ends of [0, 1], so show the distance to them at the error's own scale.
             3 * torch.tanh(estimate / (2 * size)),
             3 * torch.tanh(2 * (estimate.clamp(0, 1) - estimate) / size),
         ]
-        correction = _call_padded(unet, torch.cat(inputs, 1), 1000 * t[:, 0]).to(mean) * size * masks
+        shift, noisy, symmetric = (
+            _call_padded(unet, torch.cat(inputs, 1), 1000 * t[:, 0]).to(mean).chunk(3, 1)
+        )
+        # Gates let a small network say "smooth here" or "as on the other side" without drawing the pixels.
+        correction = (
+            size * (shift + 5 * symmetric * (mirror - first)) + noisy * news * (1 - t[..., None, None]).sqrt()
+        )
         with torch.autocast(mean.device.type, enabled=False):
-            return estimate + sigma.apply(sigma.solve(correction.flatten(1))).view_as(known), variance, size
+            return (
+                estimate + sigma.apply(sigma.solve((correction * masks).flatten(1))).view_as(known),
+                variance,
+                size,
+            )
 
 
 def _call_padded(unet: Any, x: Tensor, timesteps: Tensor) -> Tensor:

@@ -36,9 +36,9 @@ class InpaintingLoss:
     def __call__(self, unet: torch.nn.Module, images: Tensor) -> Tensor:
         space, count = self.subspace, len(images)
         masks = _random_masks(images) if space.config.hidden is None else space.mask[None]
-        # The density of the refined grid's steps, one draw to a stratum.
+        # One time from each stratum, a little denser near T, where the grid is refined.
         left = (torch.arange(count).to(images) + torch.rand(count).to(images)) / count
-        timesteps = 1000 * (1 - (left**2).clamp_min(1e-4))
+        timesteps = 1000 * (1 - (left**1.3).clamp_min(1e-4))
         noise = torch.randn(count, space.noise_size).to(images)
         noisy = self.scheduler.add_noise(images, noise, timesteps)
         target = self.scheduler.get_target(images, noise, timesteps, self.window)
@@ -69,9 +69,9 @@ def train_inpainting(
     size: Sequence[int] | None = None,
     unet: UNet2DModel | None = None,
     window: float | None = None,
-    steps: int = 3000,
-    batch_size: int = 32,
-    learning_rate: float = 3e-3,
+    steps: int = 5000,
+    batch_size: int = 16,
+    learning_rate: float = 2e-3,
     seed: int | None = None,
     progress: bool = True,
 ) -> DegenerateBridgePipeline:
@@ -85,7 +85,7 @@ def train_inpainting(
             `mask_image` at each call.
         components: How many principal components of the hidden part to keep. The default is every pixel.
         size: `(H, W)` to crop and scale image files to.
-        unet: The network, with 5C + 1 channels in and C out.
+        unet: The network, with 7C + 1 channels in and 3C out.
         window: See `InpaintingLoss`.
     """
     steps, batch_size = check_count(steps, "steps"), check_count(batch_size, "batch_size")
