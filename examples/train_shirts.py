@@ -11,13 +11,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output")
     parser.add_argument("--data", default=fashion.DEBIAN_FOLDER)
-    parser.add_argument("--steps", type=int, default=16_000)
+    parser.add_argument("--steps", type=int, default=14_000)
+    parser.add_argument("--bf16", action="store_true", help="faster on hardware that has bfloat16")
     parser.add_argument("--window", type=float, help="use the paper's target with this ε")
     args = parser.parse_args()
 
     images = fashion.shirts("train", args.data)
     images = torch.cat([images, images.flip(3)])  # A mirrored shirt is a shirt.
-    pipe = td.train_inpainting(
-        images, fashion.MASK, components=256, window=args.window, steps=args.steps, seed=0
-    )
+    options = {"window": args.window, "steps": args.steps, "bf16": args.bf16}
+    pipe = td.train_inpainting(images, fashion.MASK, components=256, batch_size=24, seed=0, **options)
     pipe.save_pretrained(args.output)

@@ -97,6 +97,15 @@ def test_a_fixed_mask(options, device):
     assert (pipe(images[:8], output_type="pt").images - images[:8]).abs().mean() < 0.035
 
 
+def test_the_loss_is_the_same_under_autocast(shirts):
+    losses = []
+    for low in (False, True):
+        torch.manual_seed(0)
+        with torch.autocast("cpu", enabled=low), torch.no_grad():
+            losses.append(td.InpaintingLoss(shirts.subspace)(shirts.unet, fashion.shirts("test")[:4]))
+    assert_close(*losses, rtol=0.02, atol=0)
+
+
 def test_bad_masks_and_images(any_mask, shirts):
     for pipe, arguments, message in [
         (any_mask, {"condition": plain_colours(1)}, "pass mask_image"),

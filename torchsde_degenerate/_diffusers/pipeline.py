@@ -235,7 +235,8 @@ class DegenerateBridgePipeline(DiffusionPipeline):
             predictions = [space.predict(self.unet, state, 1000 * t, *known) for state, *known in pieces]
             output, variance, _ = (torch.cat(column) for column in zip(*predictions))
             if scheduler.config.prediction_type == "control":
-                output = space.sigma().solve((output - x).flatten(1)) / float(1 - t)
+                with torch.autocast(x.device.type, enabled=False):
+                    output = space.sigma().solve((output - x).flatten(1)) / float(1 - t)
             x = on_step(k, scheduler.step(output, timestep, x, generator, False, variance)[0])
         if not x.isfinite().all():
             raise RuntimeError("The network returned NaN or infinity. Run it in float32, or train it again.")

@@ -6,8 +6,9 @@ elapsed share of [t0, T] times `num_train_timesteps`, the range that diffusers' 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from diffusers import ConfigMixin, SchedulerMixin
@@ -22,6 +23,12 @@ from .._noise import Diagonal, Sigma
 from .subspace import ImageSubspace
 
 Generators = torch.Generator | list[torch.Generator] | None
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _full_precision(method: _Method) -> _Method:
+    """A caller's autocast is meant for the network, and would round the path off its subspace."""
+    return torch.autocast("cpu", enabled=False)(torch.autocast("cuda", enabled=False)(method))
 
 
 @dataclass
@@ -98,6 +105,7 @@ class DegenerateBridgeScheduler(SchedulerMixin, ConfigMixin):
     def scale_model_input(self, sample: Tensor, timestep: Any = None) -> Tensor:
         return sample
 
+    @_full_precision
     def step(
         self,
         model_output: Tensor,
@@ -131,11 +139,13 @@ class DegenerateBridgeScheduler(SchedulerMixin, ConfigMixin):
         self._next = (k + 1) % self.num_inference_steps
         return DegenerateBridgeSchedulerOutput(prev_sample=result) if return_dict else (result,)
 
+    @_full_precision
     def add_noise(self, original_samples: Tensor, noise: Tensor, timesteps: Tensor) -> Tensor:
         """The bridge from x0 to `original_samples` at `timesteps`. `noise` is standard, in Brownian space."""
         x, _, _, _ = self._bridge(original_samples, noise, timesteps)
         return x.reshape(original_samples.shape).to(original_samples.dtype)
 
+    @_full_precision
     def get_target(
         self,
         sample: Tensor,

@@ -72,6 +72,7 @@ def train_inpainting(
     steps: int = 5000,
     batch_size: int = 16,
     learning_rate: float = 2e-3,
+    bf16: bool = False,
     seed: int | None = None,
     progress: bool = True,
 ) -> DegenerateBridgePipeline:
@@ -87,6 +88,7 @@ def train_inpainting(
         size: `(H, W)` to crop and scale image files to.
         unet: The network, with 7C + 1 channels in and 3C out.
         window: See `InpaintingLoss`.
+        bf16: Run the network under autocast, which is faster only on hardware that has bfloat16.
     """
     steps, batch_size = check_count(steps, "steps"), check_count(batch_size, "batch_size")
     with seeded(draw_seed(None) if seed is None else seed), torch.inference_mode(False), torch.enable_grad():
@@ -100,7 +102,8 @@ def train_inpainting(
         schedule = get_cosine_schedule_with_warmup(optimizer, steps // 30, steps)
         try:
             for _ in (bar := trange(steps, desc="Training", disable=not progress)):
-                loss = loss_fn(unet, data[torch.randint(len(data), (batch_size,))])
+                with torch.autocast(data.device.type, torch.bfloat16, enabled=bf16):
+                    loss = loss_fn(unet, data[torch.randint(len(data), (batch_size,))])
                 if not loss.isfinite():
                     raise RuntimeError(f"Training diverged; try a learning_rate below {learning_rate:g}.")
                 optimizer.zero_grad()
