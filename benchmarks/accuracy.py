@@ -63,7 +63,9 @@ if __name__ == "__main__":
         ess = min(float(samples.ess) for samples in runs)
         log_p = max(abs(float(samples.log_likelihood) - p.log_p) for samples in runs)
         effective = min(float(samples.ess * samples.num_drawn) for samples in runs)
-        count, errors = forward(p, 0.01 if args.no_baseline else sorted(totals)[len(totals) // 2], args.device)
+        count, errors = forward(
+            p, 0.01 if args.no_baseline else sorted(totals)[len(totals) // 2], args.device
+        )
         print(
             f"| `{name}` | {max(fits):.1f} | {ess:.2f} ({p.ess}) | {mean:.3f} | {sd:.1%} | {log_p:.3f} | "
             f"{effective:,.0f} | {count:,.0f} | {errors[0]:.3f} | {errors[1]:.1%} |",

@@ -31,12 +31,18 @@ if __name__ == "__main__":
     x0, ts = torch.zeros(64, device=args.device), torch.linspace(0, 1, 51)
     ends = td.record(Ring(), x0.expand(5, -1), ts).xs[-1]
 
-    print("| Observed | Median ESS of five y | Least | Fit, s | ESS tuned to the first y | Fit, s |\n" + "|---" * 6 + "|")
+    print(
+        "| Observed | Median ESS of five y | Least | Fit, s | ESS tuned to the first y | Fit, s |\n"
+        + "|---" * 6
+        + "|"
+    )
     for count in args.observed:
         cells, ys = [], ends[:, :: 64 // count]
         for y in (None, ys[0]):
             began = time.perf_counter()
-            bridge = td.fit(Ring(), x0, ts, lambda x, step=64 // count: x[:, ::step], y=y, seed=0, progress=False)
+            bridge = td.fit(
+                Ring(), x0, ts, lambda x, step=64 // count: x[:, ::step], y=y, seed=0, progress=False
+            )
             seconds = time.perf_counter() - began
             ess = bridge.sample(ys if y is None else y, 4000, resample=False, times=[1]).ess
             cells += [f"{ess.median():.2g}", *[f"{ess.min():.2g}"] * (y is None), f"{seconds:.0f}"]

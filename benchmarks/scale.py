@@ -28,7 +28,9 @@ class Pixels(torchsde.SDEIto):
 
 
 def million(device):
-    bridge = td.fit(well.Well().to(device), well.X0.to(device), well.TS[::2], well.first, steps=400, progress=False)
+    bridge = td.fit(
+        well.Well().to(device), well.X0.to(device), well.TS[::2], well.first, steps=400, progress=False
+    )
     bridge.sample(1.0, 1_000_000, times=[0.5, 1])
 
 
@@ -43,7 +45,12 @@ def image(device, rank=None):
     td.fit(sde, x0, ts, lambda x: x[:, 0, 0, 0], progress=False).sample(1.0, 8, resample=False)
 
 
-CASES = {"million": million, "long-fit": long_fit, "diagonal": image, "rank-256": lambda device: image(device, 256)}
+CASES = {
+    "million": million,
+    "long-fit": long_fit,
+    "diagonal": image,
+    "rank-256": lambda device: image(device, 256),
+}
 
 
 def times(device):
@@ -77,5 +84,8 @@ if __name__ == "__main__":
         print(f"{args.case}: peak memory of the process in GB {peak:.2f}")
     else:
         for case in CASES:  # First, while this process is small: a child inherits its parent's peak.
-            subprocess.run([sys.executable, "-m", "benchmarks.scale", "--case", case, "--device", args.device], check=True)
+            subprocess.run(
+                [sys.executable, "-m", "benchmarks.scale", "--case", case, "--device", args.device],
+                check=True,
+            )
         times(args.device)

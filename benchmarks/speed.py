@@ -37,7 +37,12 @@ def fitting(device):
     excess = [truth.judge(bridge.control, device=device)[1]["Excess KL"] for bridge in bridges]
     control, baseline = well.paper_recipe(0.005, device=device)
     theirs = truth.judge(control, device=device)[1]["Excess KL"]
-    report("Default `fit`", ours, baseline, f"excess KL {', '.join(f'{e:.4f}' for e in excess)} against {theirs:.3f}")
+    report(
+        "Default `fit`",
+        ours,
+        baseline,
+        f"excess KL {', '.join(f'{e:.4f}' for e in excess)} against {theirs:.3f}",
+    )
 
 
 def recording(device):
@@ -58,7 +63,11 @@ def projecting(device):
         sigma = torch.randn(20_000, n, d - 1, device=device) @ torch.randn(20_000, d - 1, d, device=device)
         v = torch.randn(20_000, d, device=device)
         ours = seconds(lambda sigma=sigma, v=v: td.project(sigma, v), 15)
-        report(f"`project`, {n}×{d}", ours, seconds(lambda sigma=sigma, v=v: torch.linalg.pinv(sigma) @ (sigma @ v[..., None])))
+        report(
+            f"`project`, {n}×{d}",
+            ours,
+            seconds(lambda sigma=sigma, v=v: torch.linalg.pinv(sigma) @ (sigma @ v[..., None])),
+        )
 
 
 @torch.no_grad()
@@ -78,7 +87,9 @@ def sampling(device):
     ours = seconds(lambda: bridge.sample(-1, 15_000))
     report("`sample`, against `sdeint`", ours, seconds(stock))
     report("`sample`, against the network alone", ours, seconds(passes))
-    report("`sample`, against its layers alone", ours, seconds(lambda: [network.body(features) for _ in ts[1:]]))
+    report(
+        "`sample`, against its layers alone", ours, seconds(lambda: [network.body(features) for _ in ts[1:]])
+    )
 
 
 def rare(device):
@@ -95,7 +106,11 @@ def rare(device):
         weights = (-0.5 * ((ends - p.y[0]) / p.noise_std) ** 2).softmax(0)
         rates["forward"] = float(1 / weights.square().sum())
 
-    report("1,000 effective samples of `fhn-rare`", 1000 * seconds(ours) / rates["ours"], 1000 * seconds(forward, 3) / rates["forward"])
+    report(
+        "1,000 effective samples of `fhn-rare`",
+        1000 * seconds(ours) / rates["ours"],
+        1000 * seconds(forward, 3) / rates["forward"],
+    )
 
 
 if __name__ == "__main__":

@@ -1,3 +1,6 @@
+import copy
+from pathlib import Path
+
 import diffusers
 import numpy as np
 import pytest
@@ -8,6 +11,7 @@ from torch.testing import assert_close
 import torchsde_degenerate as td
 from benchmarks import inpainting
 from examples import fashion
+from integrations.frozen_ddpm import gap_to_stock_loop
 from tests.helpers import rng
 
 MASK = (torch.arange(10) >= 5).expand(7, 10)
@@ -21,6 +25,8 @@ def plain_colours(count, channels=3):
 
 @pytest.fixture(scope="module")
 def shirts():
+    if not Path(fashion.DEBIAN_FOLDER).is_dir():
+        pytest.skip("needs Debian's dataset-fashion-mnist")
     return td.DegenerateBridgePipeline.from_pretrained(fashion.MODEL)
 
 
@@ -58,11 +64,8 @@ def test_visible_pixels_return_and_hidden_ones_have_no_effect(shirts):
     assert not torch.equal(a[0], a[1])
 
 
-def test_diffusers_habits(device):
-    pipe, truth = (
-        td.DegenerateBridgePipeline.from_pretrained(fashion.MODEL).to(device),
-        fashion.shirts("test")[:1],
-    )
+def test_diffusers_habits(shirts, device):
+    pipe, truth = copy.deepcopy(shirts).to(device), fashion.shirts("test")[:1]
     picture = Image.fromarray((truth[0, 0] * 255).round().byte().numpy())
     expected = pipe(truth, 2, 4, [rng(0), rng(1)], "pt").images.cpu()
     assert isinstance(pipe, diffusers.DiffusionPipeline)
@@ -151,8 +154,6 @@ def test_ordinary_files_load_alike(tmp_path):
     ],
 )
 def test_diffusers_sde_reproduces_the_stock_loop(scheduler, eta):
-    from integrations.frozen_ddpm import gap_to_stock_loop
-
     learned = scheduler.config.get("variance_type") == "learned_range"
     convolution = torch.nn.Conv2d(3, 6 if learned else 3, 3, padding=1)
     scheduler.set_timesteps(7)
