@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import statistics
 import time
 
 import torch
@@ -51,10 +52,8 @@ if __name__ == "__main__":
     parser.add_argument("--no-baseline", action="store_true")
     args = parser.parse_args()
 
-    print(
-        "| Problem | Fit, s | ESS (to reach) | Mean, sds | Sd | log p(y) | Effective paths | Forward: effective "
-        "paths | Mean, sds | Sd |\n" + "|---" * 10 + "|"
-    )
+    ours = "Fit, s | ESS (to reach) | Mean | Sd | log p(y) | Effective paths"
+    print(f"| Problem | {ours} | Forward: effective paths | Mean | Sd |\n" + "|---" * 10 + "|")
     for name in args.names:
         p = PROBLEMS[name]
         p.sde.to(args.device)
@@ -63,9 +62,7 @@ if __name__ == "__main__":
         ess = min(float(samples.ess) for samples in runs)
         log_p = max(abs(float(samples.log_likelihood) - p.log_p) for samples in runs)
         effective = min(float(samples.ess * samples.num_drawn) for samples in runs)
-        count, errors = forward(
-            p, 0.01 if args.no_baseline else sorted(totals)[len(totals) // 2], args.device
-        )
+        count, errors = forward(p, 0.01 if args.no_baseline else statistics.median(totals), args.device)
         print(
             f"| `{name}` | {max(fits):.1f} | {ess:.2f} ({p.ess}) | {mean:.3f} | {sd:.1%} | {log_p:.3f} | "
             f"{effective:,.0f} | {count:,.0f} | {errors[0]:.3f} | {errors[1]:.1%} |",

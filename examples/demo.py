@@ -20,13 +20,11 @@ if __name__ == "__main__":
 
     truth = well.Truth(-1)
     gap = (samples.xs[:, :, 0].mean(1).cpu() - truth.mean).abs().max()
-    print(
-        f"Excess KL of the control at y = -1: {truth.judge(bridge.control, device=device)[1]['Excess KL']:.4f}"
-    )
+    excess = truth.judge(bridge.control, device=device)[1]["Excess KL"]
+    print(f"Excess KL of the control at y = -1: {excess:.4f}")
     print(f"Largest error of the mean path: {gap:.3f}")
-    print(
-        f"log p(y): {samples.log_likelihood:.3f} +/- {samples.log_likelihood_se:.3f}; truly {truth.log_p:.3f}"
-    )
+    print(f"log p(y): {samples.log_likelihood:.3f} +/- {samples.log_likelihood_se:.3f}")
+    print(f"True log p(y): {truth.log_p:.3f}")
 
     left, right = drawing.panels(2)
     drawing.draw_well(left, well.TS, truth.judge(truth.control)[0], "Ground truth")

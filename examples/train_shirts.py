@@ -11,7 +11,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output")
     parser.add_argument("--data", default=fashion.DEBIAN_FOLDER)
-    parser.add_argument("--steps", type=int, default=14_000)
+    parser.add_argument("--steps", type=int, default=9000)
     parser.add_argument("--bf16", action="store_true", help="faster on hardware that has bfloat16")
     parser.add_argument("--window", type=float, help="use the paper's target with this ε")
     args = parser.parse_args()

@@ -98,25 +98,21 @@ def main(args):
     images = td.load_images(args.train_data_dir, size=size)
     mask = args.mask and td.load_images(args.mask, size=size)
     subspace = td.ImageSubspace.from_images(images, mask, args.components).to(accelerator.device)
-    broadcast(
-        [value for value in subspace.buffers() if value.is_floating_point()]
-    )  # An SVD's signs may differ.
+    # An SVD's signs may differ between machines.
+    broadcast([value for value in subspace.buffers() if value.is_floating_point()])
     unet, loss_fn = subspace.make_unet().to(accelerator.device), td.InpaintingLoss(subspace)
     ema = EMAModel(unet.parameters(), decay=0.999)
     optimizer = torch.optim.AdamW(unet.parameters(), args.learning_rate, betas=(0.9, 0.99))
-    rate = get_cosine_schedule_with_warmup(
-        optimizer, args.max_train_steps // 30, args.max_train_steps
-    ).lr_lambdas[0]
+    schedule = get_cosine_schedule_with_warmup(optimizer, args.max_train_steps // 30, args.max_train_steps)
     state = unet, ema, optimizer, accelerator.scaler
     done = load_checkpoint(checkpoint, *state) if checkpoint.exists() else 0
     model, optimizer = accelerator.prepare(unet, optimizer)
 
     for step in trange(done + 1, args.max_train_steps + 1, disable=not accelerator.is_main_process):
         # A seed for each step and process makes a resumed run repeat exactly.
-        set_seed(
-            int(np.random.SeedSequence([args.seed, step, accelerator.process_index]).generate_state(1)[0])
-        )
-        optimizer.param_groups[0]["lr"] = args.learning_rate * rate(step - 1)
+        seeds = np.random.SeedSequence([args.seed, step, accelerator.process_index])
+        set_seed(int(seeds.generate_state(1)[0]))
+        optimizer.param_groups[0]["lr"] = args.learning_rate * schedule.lr_lambdas[0](step - 1)
         for _ in range(args.gradient_accumulation_steps):
             with accelerator.accumulate(model):
                 clean = images[torch.randint(len(images), (args.train_batch_size,))].to(accelerator.device)
@@ -126,9 +122,8 @@ def main(args):
                 optimizer.step()
                 optimizer.zero_grad()
         ema.step(unet.parameters())
-        if accelerator.is_main_process and (
-            step % args.checkpointing_steps == 0 or step == args.max_train_steps
-        ):
+        due = step % args.checkpointing_steps == 0 or step == args.max_train_steps
+        if due and accelerator.is_main_process:
             save_pipeline(args.output_dir, step, unet, ema, subspace, images[:4])
             save_checkpoint(checkpoint, step, *state)
     accelerator.end_training()

@@ -21,7 +21,7 @@ Target = Callable[[Forward], Tensor]
 def choose_target(
     proposal: Proposal, trial: Forward, name: str | None, window: float | None
 ) -> tuple[str, Target]:
-    """The target `name`, or by default the transported one where it is valid and less noisy than the paper's."""
+    """The target `name`. The default is the transported one, where it is valid and the less noisy."""
     dynamics, observation, guide = proposal.dynamics, proposal.observation, proposal.control.guide
 
     def paper(forward: Forward) -> Tensor:
@@ -46,17 +46,16 @@ def choose_target(
             return "transported", transport
     if name:
         raise ValueError(
-            "The transported target is biased here: autograd misses part of how b, σ or G depend on the state "
-            "(sign, round, detach, numpy or an event). Leave target out, and fit will choose a valid one."
+            "The transported target is biased here: autograd misses part of how b, σ or G depend on the "
+            "state (sign, round, detach, numpy or an event). Leave target out, and fit will choose."
         )
     return "projected", paper
 
 
 def _agree(target: Tensor, plain: Tensor, features: Tensor, hs: Tensor) -> bool:
     """Whether two targets have the same mean against each feature, within what chance allows."""
-    moments = torch.einsum(
-        "knd,knf->ndf", ((target - plain) * hs[:, None, None])[..., :16], features[..., :64]
-    )
+    gaps = (target - plain)[..., :16] * hs[:, None, None]
+    moments = torch.einsum("knd,knf->ndf", gaps, features[..., :64])
     z = moments.mean(0) / moments.std(0) * len(moments) ** 0.5
     return bool(moments.isfinite().all() and (z.nan_to_num(0).abs() < 5.5).all())
 

@@ -80,7 +80,7 @@ class Bridge:
         return self._proposal.dynamics.like.dtype
 
     def control(self, t: Any, x: Any, y: Any = None) -> Tensor:
-        """u `(N, *noise)`, with P u = u, at states `(N, *state)`. `t` and `y` are one for all, or one each."""
+        """u `(N, *noise)`, with P u = u, at states `(N, *state)`. `t` and `y` are shared, or one each."""
         proposal, dynamics = self._proposal, self._proposal.dynamics
         x = as_tensor(x, "x").to(dynamics.like)
         x = check_shape(x, "x", (len(x) if x.ndim else 1, *dynamics.state_shape)).flatten(1)
@@ -176,7 +176,7 @@ class Bridge:
         return Bridge(proposal, self.losses, self.target)
 
     def to(self, *args: Any, **kwargs: Any) -> Bridge:
-        """As `nn.Module.to`, in place and with the SDE. Half precision applies to the network's layers only."""
+        """As `nn.Module.to`, in place and with the SDE. Half precision is for the network's layers only."""
         wanted = self._proposal.dynamics.like.to(*args, **kwargs)
         like = wanted.to(torch.promote_types(wanted.dtype, torch.float32))
         (config, tensors), code = pack(self._proposal), code_of(self._proposal)

@@ -16,7 +16,7 @@ _WAVES = 4
 def explore(
     hs: Tensor, num: int, d: int, like: Tensor, generator: torch.Generator | None, mixed: int
 ) -> tuple[Tensor, ...]:
-    """Standard noise `(K, N, d)`, but in an eighth of the first `mixed` paths its slowest waves are amplified.
+    """Standard noise `(K, N, d)`, its slowest waves amplified in an eighth of the first `mixed` paths.
 
     Also returns the log density of standard noise over that of this mixture, and which paths are amplified.
     """

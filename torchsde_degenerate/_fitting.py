@@ -22,9 +22,7 @@ from ._setup import Forward, Problem
 from ._targets import check_target
 from ._tuning import approach, efficiency, refine_all, refine_one
 
-_STEPS = (
-    2400  # For the transported target, and for tuning to one y. The noisier increments get twice as many.
-)
+_STEPS = 2400  # For the transported target, and for one y. The noisier increments get twice as many.
 _GOOD, _EXACT = 0.8, 0.999  # The ESS that ends training, and the one that makes it needless.
 
 
@@ -151,9 +149,9 @@ def _serve_all(
 ) -> None:
     bridge.target, target = choose_target(trainer.proposal, trial, name, window)
     quiet = bridge.target == "transported"
-    first = (
-        (_STEPS if quiet else 2 * _STEPS) if steps is None else steps if name or window else 1 + steps // 2
-    )
+    first = _STEPS if quiet else 2 * _STEPS
+    if steps is not None:
+        first = steps if name or window else 1 + steps // 2
     train_forward(trainer, target, first, 480 if quiet else 400)
     if steps is not None:
         refine_all(trainer, steps - first)

@@ -123,8 +123,8 @@ class Guide:
     ) -> tuple[Tensor, Gain, Tensor]:
         """z, the gain, and how far to trust them, at step k. `h` is what is left of the step, if not all.
 
-        Unless the SDE is linear, trust falls to zero far from the trial paths. A guide that pushed on there would turn
-        back every path of a mode that its trial paths missed, and the weights would never show it.
+        Unless the SDE is linear, trust falls to zero far from the trial paths. A guide that pushed on there
+        would turn back every path of a mode that its trial paths missed, and the weights would never show it.
         """
         row = min(k, len(self.carry) - 1)
         forecast, H = self._forecast(k, x, b, h)

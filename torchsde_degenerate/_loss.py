@@ -132,8 +132,8 @@ def _transported(paths: Paths, sde: Any, observe: Any, noise_std: Any, y: Tensor
             check_shape(y, "y", (len(paths), observation.k))
             if not is_differentiable(observation, xs, dB):
                 raise ValueError(
-                    "The transported target would be biased here: autograd misses part of how b, σ or G depend "
-                    "on the state (sign, round, detach, numpy or an event). Use target='projected'."
+                    "The transported target would be biased here: autograd misses part of how b, σ or G "
+                    "depend on the state (sign, round, detach, numpy or an event). Use target='projected'."
                 )
             trial = xs[:, :TRIAL]
             guide = Guide.fit(observation, trial, torch.Generator().manual_seed(0))
@@ -153,6 +153,6 @@ def _infer_observe(dynamics: Dynamics, ends: Tensor, y: Tensor) -> Callable[[Ten
         if (((ends - centre) @ slope + level - y).abs() <= 1e-3 * spread(y)).all():
             return lambda x: (x.flatten(1) - centre) @ slope + level
     raise ValueError(
-        "The transported target needs to know how y arises, and y is not an affine function of the endpoints. "
-        "Pass observe= and noise_std= to DegenerateBridgeLoss."
+        "The transported target needs to know how y arises, and y is not an affine function of the "
+        "endpoints. Pass observe= and noise_std= to DegenerateBridgeLoss."
     )

@@ -21,7 +21,7 @@ def plot_paths(
 ) -> Axes:
     """Draw `num` paths of one coordinate of the flattened state, their mean and the target.
 
-    The default target is the entry of y that this coordinate ends at, if there is one. Needs the `plot` extra.
+    The default target is the entry of y, if any, that this coordinate ends at. Needs the `plot` extra.
     """
     import matplotlib.pyplot as plt
 

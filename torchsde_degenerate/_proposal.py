@@ -41,7 +41,7 @@ class Draw(NamedTuple):
 
 
 class Restarts(NamedTuple):
-    """The last R paths of a draw begin again, with a clean weight, from `states` `(R, n)` at `steps` `(R,)`."""
+    """The last R paths of a draw begin again, unweighted, from `states` `(R, n)` at `steps` `(R,)`."""
 
     steps: Tensor
     states: Tensor
@@ -70,9 +70,8 @@ class Proposal:
             self.landing.check(y)
 
     def log_weights(self, draw: Draw, y: Tensor, blur: float = 0.0) -> Tensor:
-        return (draw.log_ratio + draw.landed + self.observation.score(draw.g, y, blur)).nan_to_num(
-            -math.inf, *[-math.inf] * 2
-        )
+        total = draw.log_ratio + draw.landed + self.observation.score(draw.g, y, blur)
+        return total.nan_to_num(-math.inf, -math.inf, -math.inf)
 
     def draw(
         self,

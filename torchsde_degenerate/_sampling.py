@@ -48,7 +48,7 @@ class Samples:
 
 
 class Sampler:
-    """One call's settings. Its methods return `(xs, log_weights, energy)` and the weights of all paths drawn."""
+    """One call's settings. Its methods return `(xs, log_weights, energy)` and all the weights drawn."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class Sampler:
         self.blown = 0
 
     def draw(self, y: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-        """`count` paths for each row of `y`: xs `(times, B, count, n)`, log weights and energy `(B, count)`."""
+        """`count` paths for each y: xs `(times, B, count, n)`, log weights and energy `(B, count)`."""
         if len(y) * count <= self.at_once:
             draw = self.proposal.draw(y, count, self.generator, self.keep, callback=self.callback)
             self.callback, self.blown = None, self.blown + int(draw.blown.sum())
@@ -87,8 +87,8 @@ class Sampler:
                     raise self._refusal(condition, weights)
             if any(not _is_sound(weights, min(100, num / 20)) for weights in log_weights):
                 warnings.warn(
-                    "The weights have collapsed or have a heavy tail, so estimates from these paths cannot be "
-                    "trusted. Sample with resample=True, which draws more, or fit with this y.",
+                    "The weights have collapsed or have a heavy tail, so estimates from these paths cannot "
+                    "be trusted. Sample with resample=True, which draws more, or fit with this y.",
                     stacklevel=4,
                 )
         if self.blown:
@@ -142,14 +142,15 @@ class Sampler:
             remedy += f", use a finer grid ({self.blown} paths blew up)"
         if not weights.isfinite().any():
             return ValueError(
-                f"None of {len(weights)} paths met y = {y.tolist()}: either the SDE cannot reach it, or it is "
-                f"too rare for this control. {remedy}, or check y."
+                f"None of {len(weights)} paths met y = {y.tolist()}: either the SDE cannot reach it, or it "
+                f"is too rare for this control. {remedy}, or check y."
             )
+        size = effective_size(weights)
         return RuntimeError(
-            f"The samples for y = {y.tolist()} cannot be trusted: {len(weights)} paths are worth "
-            f"{effective_size(weights):.0f} independent ones (ESS {effective_size(weights) / len(weights):.2g}), "
-            f"and the tail index of their weights is {tail_index(weights):.2f} (at most {_HEAVIEST_TAIL} is "
-            f"sound). The control is poor for this y, or the SDE cannot reach it. {remedy}, or raise max_paths."
+            f"The samples for y = {y.tolist()} cannot be trusted: {len(weights)} paths are worth {size:.0f} "
+            f"independent ones (ESS {size / len(weights):.2g}), and the tail index of their weights is "
+            f"{tail_index(weights):.2f} (at most {_HEAVIEST_TAIL} is sound). The control is poor for this y, "
+            f"or the SDE cannot reach it. {remedy}, or raise max_paths."
         )
 
 

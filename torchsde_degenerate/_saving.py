@@ -38,9 +38,9 @@ def code_of(proposal: Proposal) -> dict[str, Any]:
 
 def pack(proposal: Proposal) -> tuple[dict[str, Any], Tensors]:
     dynamics, control = proposal.dynamics, proposal.control
-    tensors = {"ts": dynamics.ts, "x0": proposal.start.example} | (
-        {} if proposal.y is None else {"y": proposal.y}
-    )
+    tensors = {"ts": dynamics.ts, "x0": proposal.start.example}
+    if proposal.y is not None:
+        tensors["y"] = proposal.y
     config: dict[str, Any] = {
         "needs": [name for name, value in code_of(proposal).items() if value is not None],
         "names": dynamics.names,
@@ -48,16 +48,11 @@ def pack(proposal: Proposal) -> tuple[dict[str, Any], Tensors]:
         "additive": proposal.additive,
         "whole": control.whole,
     }
-    for name, part in (
-        ("observation", proposal.observation),
-        ("guide", control.guide),
-        ("landing", proposal.landing),
-    ):
+    parts = {"observation": proposal.observation, "guide": control.guide, "landing": proposal.landing}
+    for name, part in parts.items():
         if part is not None:
-            fields = (
-                field.name for field in dataclasses.fields(part) if field.init and field.name not in _LINKS
-            )
-            values = {key: getattr(part, key) for key in fields}
+            keys = [field.name for field in dataclasses.fields(part) if field.init]
+            values = {key: getattr(part, key) for key in keys if key not in _LINKS}
             config[name] = {key: value for key, value in values.items() if not isinstance(value, Tensor)}
             tensors |= {f"{name}.{key}": value for key, value in values.items() if isinstance(value, Tensor)}
     for name, network in (("network", control.network), ("scorer", proposal.scorer)):
@@ -97,10 +92,8 @@ def unpack(config: Mapping[str, Any], tensors: Tensors, code: Mapping[str, Any])
     dynamics = Dynamics(code["sde"], start.example, tensors["ts"], config["names"], config["noise_size"])
     links = {"dynamics": dynamics, "observe": code["observe"], "likelihood": code["likelihood"]}
     observation = build(Observation, "observation", **links)
-    guide, landing = (
-        build(Guide, "guide", observation=observation),
-        build(Landing, "landing", observation=observation),
-    )
+    guide = build(Guide, "guide", observation=observation)
+    landing = build(Landing, "landing", observation=observation)
     control = Control(dynamics, guide, network("network", code["network"]), config["whole"])
     return Proposal(
         start, observation, control, landing, network("scorer", None), config["additive"], tensors.get("y")

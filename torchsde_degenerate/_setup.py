@@ -52,9 +52,7 @@ class Problem:
     ) -> tuple[Proposal, Forward, torch.Generator]:
         """The proposal, around any `network` or finished `control`; the trial paths; and the generator."""
         if not callable(self.observe):
-            raise TypeError(
-                f"observe must be a function of the states, like lambda x: x[:, :1]; got {self.observe!r:.80}."
-            )
+            raise TypeError(f"observe must be a function, like lambda x: x[:, :1]; got {self.observe!r:.80}.")
         start = Start(self.x0, self.sde)
         dynamics = Dynamics(self.sde, start.example, as_grid(self.ts), self.names)
         generator = make_generator(seed, dynamics.like.device)

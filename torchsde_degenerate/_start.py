@@ -45,8 +45,8 @@ class Start:
             x = as_states(x0, sde).clone()
             if x.ndim == 2 and len(x) > 1:
                 raise ValueError(
-                    f"x0 must be one state, (n,) or (1, n); got shape {tuple(x.shape)}. For a random start pass "
-                    "a callable or a distribution, and for a matrix-valued state add a leading axis of 1."
+                    f"x0 must be one state, (n,) or (1, n); got shape {tuple(x.shape)}. For a random start "
+                    "pass a callable or a distribution; for a matrix-valued state add a leading axis of 1."
                 )
             # (1, H, W) is a grey image; any other leading 1 is a batch of one.
             batched = x.ndim in (2, 4) and len(x) == 1
@@ -105,7 +105,7 @@ class Start:
     ) -> Candidates | None:
         """Candidates from a Gaussian fitted to prior × exp(score), for when few of the prior's are any use.
 
-        It lives in the prior's unconstrained coordinates. A tenth of the candidates still come from the prior.
+        It lives in the prior's unconstrained coordinates. A tenth of the candidates are still the prior's.
         """
 
         def log_prior(v: Tensor) -> Tensor:

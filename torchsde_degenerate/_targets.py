@@ -70,6 +70,6 @@ def _check_terminal(dynamics: Dynamics, xs: Tensor) -> None:
             cause = "its σ changes with the state or time" if (sigma.values() != first).any() else cause
             if cause:
                 raise ValueError(
-                    "The terminal target needs constant σ and a drift that depends on time alone (Theorem 11), "
-                    f"but in this SDE {cause}. Use target='projected'."
+                    "The terminal target needs constant σ and a drift that depends on time alone "
+                    f"(Theorem 11), but in this SDE {cause}. Use target='projected'."
                 )

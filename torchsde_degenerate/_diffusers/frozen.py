@@ -31,7 +31,7 @@ class DiffusersSDE(torchsde.SDEIto):
         if not (isinstance(scheduler, DDPMScheduler) or (self.ddim and eta > 0)):
             raise ValueError(
                 "DiffusersSDE needs a DDPMScheduler, or a DDIMScheduler with eta > 0; got a "
-                f"{type(scheduler).__name__} with eta = {eta}. A deterministic scheduler has no noise to steer."
+                f"{type(scheduler).__name__} with eta = {eta}. A deterministic one has no noise to steer."
             )
         if self.ddim and scheduler.num_inference_steps is None:
             raise ValueError("Call scheduler.set_timesteps before DiffusersSDE.")

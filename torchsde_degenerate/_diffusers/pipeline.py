@@ -277,10 +277,8 @@ def _sample_paths(
 
 def _pack_bridge(bridge: Bridge) -> Part:
     config, tensors = pack(bridge._proposal)
-    history = {"losses": torch.tensor(bridge.losses, dtype=torch.float64)}
-    return {"_class_name": "Bridge", "target": bridge.target, **config}, tensors | history | probe(
-        bridge._proposal
-    )
+    tensors |= probe(bridge._proposal) | {"losses": torch.tensor(bridge.losses, dtype=torch.float64)}
+    return {"_class_name": "Bridge", "target": bridge.target, **config}, tensors
 
 
 def _load_bridge(config: dict[str, Any], tensors: dict[str, Tensor], code: dict[str, Any]) -> Bridge:
