@@ -116,7 +116,7 @@ def standardised(
     ts: Tensor, xs: Tensor, y: Tensor, noise_shape: Sequence[int], **options: Any
 ) -> ControlNetwork:
     """A `ControlNetwork` for the paths `xs` `(K + 1, N, *state)`. A constant y is left out of its inputs."""
-    span = {"t0": float(ts[0]), "t1": float(ts[-1]), "steps": len(ts) - 1}
+    span: dict[str, Any] = {"t0": float(ts[0]), "t1": float(ts[-1]), "steps": len(ts) - 1}
     network = ControlNetwork(
         **span, state_shape=xs.shape[2:], noise_shape=noise_shape, k=y.shape[1], **options
     )

@@ -118,12 +118,11 @@ def probe(proposal: Proposal) -> Tensors:
 def verify(proposal: Proposal, tensors: Tensors) -> None:
     for name, now in _evaluate(proposal, tensors).items():
         saved = tensors[f"probe.{name}"]
-        if name == "x0" and now.shape == saved.shape:  # Random streams differ by version, so compare laws.
-            same = ((now - saved).abs() <= 0.15 * (saved[-1] - saved[0]) + 1e-5 * saved.abs()).all()
+        if name == "x0":  # Random streams differ by version, so compare laws.
+            slack = 0.15 * (saved[-1] - saved[0]) + 1e-5 * saved.abs()
         else:
             slack = 1e-4 * (saved.abs() + saved.abs().mean(-2, keepdim=True))
-            same = now.shape == saved.shape and ((now - saved).abs() <= slack).all()
-        if not same:
+        if now.shape != saved.shape or not ((now - saved).abs() <= slack).all():
             raise ValueError(
                 f"{name}= differs from the one that this model was fitted with: it gives other values at the "
                 "stored probe points. Pass the original, with the same parameters, or fit again."

@@ -108,6 +108,8 @@ class Start:
         It lives in the prior's unconstrained coordinates. A tenth of the candidates are still the prior's.
         """
 
+        v: Tensor  # The latest candidates, in those coordinates.
+
         def log_prior(v: Tensor) -> Tensor:
             x = transform(v)
             terms = prior.log_prob(x), transform.log_abs_det_jacobian(v, x)

@@ -188,10 +188,10 @@ class DegenerateBridgePipeline(DiffusionPipeline):
             steps = _IMAGE_STEPS if num_inference_steps is None else num_inference_steps
             self.scheduler.set_timesteps(steps, self.device)
             with self.progress_bar(total=steps) as bar:
-                images = self._complete(images, masks, generator, on_step)
+                result: Any = self._complete(images, masks, generator, on_step)
             if output_type != "pt":
-                images = images.permute(0, 2, 3, 1).cpu().numpy()
-            fields = {"images": numpy_to_pil(images) if output_type == "pil" else images}
+                result = result.permute(0, 2, 3, 1).cpu().numpy()
+            fields = {"images": numpy_to_pil(result) if output_type == "pil" else result}
         else:
             if mask_image is not None:
                 raise ValueError("mask_image is for image models; this pipeline holds an SDE bridge.")

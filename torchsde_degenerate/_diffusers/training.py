@@ -115,5 +115,5 @@ def train_inpainting(
                 bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
         except KeyboardInterrupt:
             pass
-    unet = average.module.to(memory_format=torch.contiguous_format).eval()
+    unet = average.module.eval().to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
     return DegenerateBridgePipeline(DegenerateBridgeScheduler(), unet, subspace)
