@@ -32,15 +32,17 @@ class Denoiser(nn.Module):
         return self.layers(torch.cat([x.flatten(1), (t / 250 - 2).expand(len(x))[:, None]], 1)).view_as(x)
 
 
-def train_ddpm(steps=1500):
+def train_ddpm(steps=3000):
     model, scheduler = Denoiser(), DDPMScheduler(prediction_type="sample", beta_schedule="squaredcos_cap_v2")
-    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    optimizer = torch.optim.Adam(model.parameters(), 5e-3)
+    decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for _ in range(steps):
         clean, t = spots(256), torch.randint(1000, (256,))
         loss = (model(scheduler.add_noise(clean, torch.randn_like(clean), t), t) - clean).square().mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
+        decay.step()
     return model, scheduler
 
 
