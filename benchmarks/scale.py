@@ -1,9 +1,10 @@
 """Time at ten times the usual size, and the peak memory of large jobs, each in a process of its own."""
 
 import argparse
-import resource
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import torch
 import torchsde
@@ -42,7 +43,7 @@ def image(device, rank=None):
     sde, x0, ts = Pixels(rank).to(device), torch.zeros(IMAGE, device=device), torch.linspace(0, 1, 5)
     paths = td.record(sde, x0.expand(4, *IMAGE), ts)
     td.DegenerateBridgeLoss()(lambda t, x, y: paths.dB.flatten(0, 1), paths, torch.zeros(4, 1))
-    td.fit(sde, x0, ts, lambda x: x[:, 0, 0, 0], progress=False).sample(1.0, 8, resample=False)
+    td.fit(sde, x0, ts, lambda x: x[:, 0, 0, 0], steps=8, progress=False).sample(1.0, 8, resample=False)
 
 
 CASES = {
@@ -80,10 +81,11 @@ if __name__ == "__main__":
     args = parser.parse_args()
     if args.case:
         CASES[args.case](args.device)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9  # Linux counts in KiB.
+        # Unlike getrusage, this does not start from the parent's peak.
+        peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
         print(f"{args.case}: peak memory of the process in GB {peak:.2f}")
     else:
-        for case in CASES:  # First, while this process is small: a child inherits its parent's peak.
+        for case in CASES:
             subprocess.run(
                 [sys.executable, "-m", "benchmarks.scale", "--case", case, "--device", args.device],
                 check=True,

@@ -85,9 +85,8 @@ def _has_arrived(proposal: Proposal, g: Tensor, y: Tensor, weights: Tensor, blur
     if weights @ (g == y)[:, observation.discrete].all(1).to(weights) < 0.8:
         return False
     guided = observation.guided
-    misses = (
-        weights @ ((g - y) / observation.width(blur))[:, guided].nan_to_num(0, 0, 0).double().square()
-    ).sqrt()
+    gaps = ((g - y) / observation.width(blur))[:, guided].double().square()
+    misses = (weights @ gaps.nan_to_num(0, 0, 0)).sqrt()
     settled = blur * observation.scale[guided] < 0.3 * observation.noise[guided]
     return bool((settled | (misses < 2.5) & (blur < 0.1)).all())
 
@@ -180,8 +179,11 @@ def _learn(
     baseline, y = (~draw.wide).to(weights), y.expand(num, -1)
     larger = torch.maximum(weights, baseline) * ~draw.blown
     pull = ((weights - baseline) / larger).nan_to_num(0, 0, 0).to(draw.u).repeat(dynamics.K, 1)
+    free = dynamics.K - (proposal.landing.steps if proposal.landing else 0)
+    pull[free:] = (weights / larger).nan_to_num(0, 0, 0)  # Nor does a landing.
     if restarts is not None:
         num -= len(restarts.steps)
+        pull[free:, num:] = 0  # From an outlying state, a landing can be a leap of any size.
         pull[:, num:] *= torch.arange(dynamics.K, device=pull.device)[:, None] >= restarts.steps
     features, guided = proposal.control.regressors(draw.xs, y)
     targets = draw.dB.div_(dynamics.ts.diff().to(draw.dB)[:, None, None]).sub_(draw.u).mul_(pull[..., None])
