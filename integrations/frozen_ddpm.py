@@ -12,9 +12,10 @@ SHAPE = (1, 4, 4)
 
 
 def spots(num):
-    """Small images of one bright spot."""
-    centres, axis = 3 * torch.rand(2, num, 1, 1, 1), torch.arange(4.0)
-    return 2 * (-((axis[:, None] - centres[0]) ** 2 + (axis - centres[1]) ** 2) / 2).exp() - 1
+    """Small images of one bright spot, near the middle of a random pixel."""
+    centres = torch.randint(4, (2, num, 1, 1, 1)) + 0.1 * torch.randn(2, num, 1, 1, 1)
+    rows, columns = torch.arange(4)[:, None] - centres[0], torch.arange(4) - centres[1]
+    return 2 * (-(rows**2 + columns**2) / 2).exp() - 1
 
 
 def in_corner(images):
