@@ -67,14 +67,21 @@ def gap_to_stock_loop(model, scheduler, shape, eta=0.0):
     return float((paths.xs[-1] - expected).abs().max())
 
 
-def main(num=10_000, progress=True):
+def main(num=10_000, steps=15_000, progress=True):
     torch.manual_seed(0)
     model, scheduler = train_ddpm()
     scheduler.set_timesteps(25)
 
     sde = td.DiffusersSDE(model, scheduler)
     bridge = td.fit(
-        sde, lambda n: torch.randn(n, *SHAPE), sde.ts, in_corner, y=True, seed=0, progress=progress
+        sde,
+        lambda n: torch.randn(n, *SHAPE),
+        sde.ts,
+        in_corner,
+        y=True,
+        steps=steps,
+        seed=0,
+        progress=progress,
     )
     steered = bridge.sample(True, num, resample=False, times=sde.ts[-1:]).xs[0]
     corrected = bridge.sample(True, num, times=sde.ts[-1:])

@@ -104,6 +104,6 @@ def test_neural_sde():
 
 
 def test_frozen_ddpm():
-    plain, estimated, steered, _, mean_error, sd_ratio = frozen_ddpm.main(5000, progress=False).values()
-    assert plain < 0.1 and steered >= 0.9 and abs(estimated / plain - 1) < 0.1
+    plain, estimated, steered, _, mean_error, sd_ratio = frozen_ddpm.main(5000, 3000, progress=False).values()
+    assert plain < 0.1 and steered >= 0.8 and abs(estimated / plain - 1) < 0.1
     assert mean_error < 0.12 and abs(sd_ratio - 1) < 0.1

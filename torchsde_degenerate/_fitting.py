@@ -22,7 +22,8 @@ from ._setup import Forward, Problem
 from ._targets import check_target
 from ._tuning import approach, efficiency, refine_all, refine_one
 
-_STEPS = 2400  # For the transported target, and for one y. The noisier increments get twice as many.
+_STEPS = 2400  # For the transported target. The noisier increments get twice as many.
+_STEPS_FOR_ONE = 4500
 _GOOD, _EXACT = 0.8, 0.999  # The ESS that ends training, and the one that makes it needless.
 
 
@@ -41,7 +42,7 @@ def fit(
     window: float | None = None,
     network: nn.Module | None = None,
     steps: int | None = None,
-    batch_size: int = 512,
+    batch_size: int | None = None,
     learning_rate: float | None = None,
     names: Mapping[str, str] | None = None,
 ) -> Bridge:
@@ -57,6 +58,7 @@ def fit(
         target, window: Train on this target of `DegenerateBridgeLoss` alone. By default `fit` chooses.
         network: Your own `(t, x, y) -> (M, *noise)`, trained in place on standardised inputs, t in [0, 1].
         steps: The number of updates. By default `fit` goes by the ESS.
+        batch_size: States in each update. The default is 512, or 1,024 with `y`.
         learning_rate: Adam's first. The default is 0.01, or 0.002 for your own network.
         names: Renamed methods, as in `torchsde.sdeint`.
     """
@@ -74,7 +76,7 @@ def fit_endpoint_law(
     progress: bool = True,
     network: nn.Module | None = None,
     steps: int | None = None,
-    batch_size: int = 512,
+    batch_size: int | None = None,
     learning_rate: float | None = None,
     names: Mapping[str, str] | None = None,
 ) -> Bridge:
@@ -93,7 +95,7 @@ def _fit(
     progress: bool,
     network: nn.Module | None,
     steps: int | None,
-    batch_size: int,
+    batch_size: int | None,
     learning_rate: float | None,
     target: str | None = None,
     window: float | None = None,
@@ -104,7 +106,8 @@ def _fit(
     if network is not None and not isinstance(network, nn.Module):
         raise TypeError("network must be an nn.Module. For a finished control, use Bridge.from_control.")
     steps = None if steps is None else check_count(steps, "steps")
-    batch_size = check_count(batch_size, "batch_size")
+    usual = 512 if problem.y is None else 1024
+    batch_size = usual if batch_size is None else check_count(batch_size, "batch_size")
     rate = (1e-2 if network is None else 2e-3) if learning_rate is None else learning_rate
     rate = check_positive(rate, "learning_rate")
     with differentiating():
@@ -119,7 +122,7 @@ def _fit(
                 else:
                     bridge.target = "projected"
                     approach(trainer, proposal.y, trial.xs)
-                    refine_one(trainer, proposal.y, steps or _STEPS)
+                    refine_one(trainer, proposal.y, steps or _STEPS_FOR_ONE)
     bridge.losses = torch.stack(trainer.losses).tolist() if trainer.losses else []
     return bridge
 

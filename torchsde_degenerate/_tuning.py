@@ -113,7 +113,8 @@ def refine_one(trainer: Trainer, y: Tensor, steps: int) -> None:
     """
     proposal, generator = trainer.proposal, trainer.generator
     num, restarts = trainer.paths_per_round(3072, 2**19), None
-    for updates, rates in trainer.rounds(steps, _PER_ROUND):
+    # Every state's noise is independent, so a long fit gains by using more of each round's states.
+    for updates, rates in trainer.rounds(steps, max(_PER_ROUND, min(steps // 15, 300))):
         draw = proposal.draw(y, num, generator, training=True, exploring=True, restarts=restarts)
         main = num - (0 if restarts is None else len(restarts.steps))
         log_weights = proposal.log_weights(draw, y)
