@@ -7,7 +7,7 @@ model makes them independent; a rotation of B changes no law. With no fixed mask
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ class ImageSubspace(ModelMixin, ConfigMixin):
         shape: `(C, H, W)`.
         hidden: How many values the fixed mask hides, or `None` if the mask is given at each call.
         components: How many principal components of the hidden values are kept, or `None` for all pixels.
+        skipped: How many columns on the left and on the right the network is not run on.
     """
 
     mean: Tensor
@@ -41,7 +42,14 @@ class ImageSubspace(ModelMixin, ConfigMixin):
     residual: Tensor
 
     @register_to_config
-    def __init__(self, *, shape: list[int], hidden: int | None = None, components: int | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        shape: list[int],
+        hidden: int | None = None,
+        components: int | None = None,
+        skipped: Sequence[int] = (0, 0),
+    ) -> None:
         super().__init__()
         n = shape[0] * shape[1] * shape[2]
         self.noise_size = n
@@ -66,17 +74,21 @@ class ImageSubspace(ModelMixin, ConfigMixin):
         if len(images) < 2:
             raise ValueError(f"Training needs at least two images; got {len(images)}.")
         shape, hidden, x = list(images.shape[1:]), None, images.flatten(1)
+        skipped = [0, 0]
         if mask is not None:
             mask = as_masks(mask, 1, shape)[0].to(x.device)
             hidden = int(mask.sum()) * shape[0]
             if not hidden:
                 raise ValueError("The mask hides nothing; it must be white where pixels are repainted.")
+            # A half that is wholly visible is in the mirror image, so the network need not run on it too.
+            half = shape[2] // 2
+            skipped = [0 if side[..., :half].any() else max(0, half - 2) for side in (mask, mask.flip(2))]
         if components is not None and (hidden is None or not 0 < components <= min(hidden, len(x) - 1)):
             raise ValueError(
                 f"components needs a fixed mask, and must be at most the number of hidden values ({hidden}) "
                 f"and less than the number of images ({len(x)}); got {components}."
             )
-        self = cls(shape=shape, hidden=hidden, components=components).to(x.device)
+        self = cls(shape=shape, hidden=hidden, components=components, skipped=skipped).to(x.device)
         self.mean.copy_(images.mean(0))
         self.scale.copy_(x.std(0).clamp_min(_LEAST_SCALE))
         if mask is not None:
@@ -116,7 +128,7 @@ class ImageSubspace(ModelMixin, ConfigMixin):
 
         return super()._apply(move, recurse)
 
-    def make_unet(self, widths: tuple[int, ...] = (16, 32, 64)) -> UNet2DModel:
+    def make_unet(self, widths: tuple[int, ...] = (32, 48, 64)) -> UNet2DModel:
         """A small network for `predict`, which starts by making no correction."""
         channels, *size = self.config.shape
         unet = UNet2DModel(
@@ -188,9 +200,10 @@ class ImageSubspace(ModelMixin, ConfigMixin):
             3 * torch.tanh(estimate / (2 * size)),
             3 * torch.tanh(2 * (estimate.clamp(0, 1) - estimate) / size),
         ]
-        shift, noisy, symmetric = (
-            _call_padded(unet, torch.cat(inputs, 1), 1000 * t[:, 0]).to(mean).chunk(3, 1)
-        )
+        left, right = self.config.skipped
+        shown = torch.cat(inputs, 1)[..., left : sample.shape[3] - right]
+        outputs = nn.functional.pad(_call_padded(unet, shown, 1000 * t[:, 0]).to(mean), (left, right))
+        shift, noisy, symmetric = outputs.chunk(3, 1)
         # Gates let a small network say "smooth here" or "as on the other side" without drawing the pixels.
         correction = (
             size * (shift + 5 * symmetric * (mirror - first)) + noisy * news * (1 - t[..., None, None]).sqrt()
