@@ -20,4 +20,5 @@ if __name__ == "__main__":
     images = torch.cat([images, images.flip(3)])  # A mirrored shirt is a shirt.
     options = {"window": args.window, "steps": args.steps, "bf16": args.bf16}
     pipe = td.train_inpainting(images, fashion.MASK, components=256, batch_size=32, seed=0, **options)
+    pipe.scheduler = td.DegenerateBridgeScheduler(variance_scale=2)  # Chosen on the validation shirts.
     pipe.save_pretrained(args.output)

@@ -57,6 +57,14 @@ def test_brownian_bridge_has_its_law_and_lands(kind, device):
     assert abs(xs[2].mean() - 1) < 0.02 and abs(xs[2].var() - 0.25) < 0.01
 
 
+@pytest.mark.parametrize("scale", [1, 3])
+def test_the_endpoints_variance_widens_a_step(scale):
+    scheduler, x = Scheduler(timestep_spacing="uniform", variance_scale=scale), torch.zeros(20_000, 1)
+    scheduler.set_timesteps(2)
+    # Halfway along a bridge to an endpoint of variance v, the variance is 1/4 + v/4.
+    assert abs(scheduler.step(x, 0, x, variance=1.0).prev_sample.var() / (0.25 + scale / 4) - 1) < 0.04
+
+
 def test_add_noise_and_targets_on_a_low_rank_bridge():
     sde, scheduler = (
         Linear([[0.0, 0], [0, 0]], [[1.0, 1, 0], [2, 2, 0]]),

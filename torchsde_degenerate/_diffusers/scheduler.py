@@ -18,7 +18,7 @@ from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
 from .._dynamics import Dynamics, euler_step
-from .._inputs import as_grid, as_states, check_choice, check_count, check_shape
+from .._inputs import as_grid, as_states, check_choice, check_count, check_positive, check_shape
 from .._noise import Diagonal, Sigma
 from .subspace import ImageSubspace
 
@@ -46,6 +46,7 @@ class DegenerateBridgeScheduler(SchedulerMixin, ConfigMixin):
         t0, t1: The SDE's first and last time.
         prediction_type: The model predicts the `"endpoint"` X_T or the `"control"` u, in Brownian space.
         timestep_spacing: `"uniform"`, or `"refined"` near T.
+        variance_scale: Multiplies the `variance` given to `step`. Above 1, it widens an overconfident model.
     """
 
     order = 1
@@ -60,12 +61,14 @@ class DegenerateBridgeScheduler(SchedulerMixin, ConfigMixin):
         t1: float = 1.0,
         prediction_type: str = "endpoint",
         timestep_spacing: str = "refined",
+        variance_scale: float = 1.0,
     ) -> None:
         check_choice(prediction_type, "prediction_type", ("endpoint", "control"))
         check_choice(timestep_spacing, "timestep_spacing", ("uniform", "refined"))
         t0, t1 = as_grid([float(t0), float(t1)]).tolist()
         steps = check_count(num_train_timesteps, "num_train_timesteps")
-        self.register_to_config(num_train_timesteps=steps, t0=t0, t1=t1)  # As plain JSON values.
+        scale = check_positive(variance_scale, "variance_scale")
+        self.register_to_config(num_train_timesteps=steps, t0=t0, t1=t1, variance_scale=scale)  # For JSON.
         self.set_sde(None)
         self.set_timesteps(steps)
 
@@ -133,7 +136,8 @@ class DegenerateBridgeScheduler(SchedulerMixin, ConfigMixin):
         if k + 1 < self.num_inference_steps:
             if isinstance(generator, list) and len(generator) != len(x):
                 raise ValueError(f"Got {len(generator)} generators for {len(x)} samples; pass one for each.")
-            spread = h if variance is None else h * (tau - h) / tau + (h / tau) ** 2 * variance
+            share = (h / tau) ** 2 * self.config.variance_scale
+            spread = h if variance is None else h * (tau - h) / tau + share * variance
             dB = dB + spread**0.5 * randn_tensor(dB.shape, generator, x.device, x.dtype)
         result = euler_step(x, b, sigma, h, dB).reshape(sample.shape).to(sample.dtype)
         self._next = (k + 1) % self.num_inference_steps
