@@ -81,7 +81,7 @@ def test_diffusers_habits(shirts, device):
             torch.allclose(pipe(truth, 2, 4, [rng(0), rng(1)], "pt").images.cpu(), expected, atol=1e-2)
             == same
         )
-    pipe.scheduler = td.DegenerateBridgeScheduler()
+    pipe.scheduler = shirts.scheduler
     low = pipe.to(torch.bfloat16)(truth, 2, 4, [rng(0), rng(1)], "pt").images.cpu()
     assert pipe.subspace.axes.dtype == torch.float32 and (low - expected).abs().mean() < 0.01
 

@@ -35,8 +35,8 @@ def plot_paths(
         if spread[-1] < 0.6 * spread.max() and gaps.min() <= 3 * spread[-1] + 1e-3 * spread.max():
             target = float(samples.y[gaps.argmin()])
     ax = ax or plt.subplots(figsize=(6, 3.6), layout="constrained")[1]
-    ax.plot(ts, xs[:, :num], color="tab:blue", linewidth=0.6, alpha=0.3)
-    ax.plot(ts, mean, color="black", linewidth=2, label="mean")
+    ax.plot(ts.numpy(), xs[:, :num].numpy(), color="tab:blue", linewidth=0.6, alpha=0.3)
+    ax.plot(ts.numpy(), mean.numpy(), color="black", linewidth=2, label="mean")
     if target is not None:
         ax.axhline(target, color="tab:red", linestyle="--", linewidth=1, label="target")
     ax.set(xlabel="t", ylabel=f"x[{coordinate}]", title=f"ESS {float(samples.ess):.2f}")
