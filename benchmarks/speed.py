@@ -74,7 +74,6 @@ def projecting(device):
 def sampling(device):
     bridge, x0 = fit_well(device), well.X0.to(device).repeat(15_000, 1)
     network, y, ts = bridge._proposal.control.network, -torch.ones_like(x0[:, :1]), well.TS.to(device)
-    features = network.features(0.5, x0, y, y)
 
     def stock():
         bm = torchsde.BrownianInterval(0.0, 1.0, x0.shape, device=device, dt=well.H)
@@ -84,12 +83,13 @@ def sampling(device):
         for t in ts[:-1]:
             network.body(network.features(t, x0, y, y))
 
-    ours = seconds(lambda: bridge.sample(-1, 15_000))
-    report("`sample`, against `sdeint`", ours, seconds(stock))
-    report("`sample`, against the network alone", ours, seconds(passes))
-    report(
-        "`sample`, against its layers alone", ours, seconds(lambda: [network.body(features) for _ in ts[1:]])
-    )
+    # Taking turns keeps a machine's drift out of the ratios.
+    turns = [
+        [seconds(work, 1) for work in (lambda: bridge.sample(-1, 15_000), stock, passes)] for _ in range(9)
+    ]
+    ours, whole, network_alone = map(statistics.median, zip(*turns))
+    report("`sample`, against `sdeint`", ours, whole)
+    report("`sample`, against the network alone", ours, network_alone)
 
 
 def rare(device):

@@ -7,6 +7,7 @@ the shape of x0. The chain is X_{k+1} = X_k + h_k b(t_k, X_k) + σ(t_k, X_k) ΔB
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -220,27 +221,27 @@ def simulating(dynamics: Dynamics, *models: Any) -> Iterator[None]:
         yield
 
 
-def euler_step(x: Tensor, b: Tensor, sigma: Sigma, h: float, dB: Tensor) -> Tensor:
-    return torch.add(x, b, alpha=h).add_(sigma.apply(dB))
+def euler_step(x: Tensor, b: Tensor, sigma: Sigma, h: float, dB: Tensor, out: Tensor | None = None) -> Tensor:
+    return sigma.add_to(torch.add(x, b, alpha=h, out=out), dB)
 
 
 def integrate(
-    dynamics: Dynamics, x: Tensor, increment: Increment, start: int = 0, stop: int | None = None
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield (ΔB_k, X_{k+1}) from X_start = `x`. `increment(k, x, b, sigma)` chooses each ΔB_k."""
-    for k in range(start, dynamics.K if stop is None else stop):
+    dynamics: Dynamics, x: Tensor, increment: Increment, start: int = 0, out: Tensor | None = None
+) -> Iterator[Tensor]:
+    """Yield each X_{k+1} from X_start = `x`, held in any `out[k]`. `increment(k, x, b, sigma)` is ΔB_k."""
+    for k in range(start, dynamics.K):
         b, sigma = dynamics.at(k, x)
-        dB = increment(k, x, b, sigma)
-        x = euler_step(x, b, sigma, dynamics.hs[k], dB)
-        yield dB, x
+        x = euler_step(
+            x, b, sigma, dynamics.hs[k], increment(k, x, b, sigma), None if out is None else out[k]
+        )
+        yield x
 
 
-def replay(dynamics: Dynamics, x: Tensor, dB: Tensor, start: int = 0) -> Tensor:
-    """The states X_start, ..., X_K that the increments `dB` `(K - start, N, d)` drive from `x`."""
+def replay(dynamics: Dynamics, x: Tensor, dB: Tensor) -> Tensor:
+    """The states `(K + 1, N, n)` that the increments `dB` `(K, N, d)` drive from `x`. Needs `no_grad`."""
     xs = x.new_empty(len(dB) + 1, *x.shape)
     xs[0] = x
-    for j, (_, state) in enumerate(integrate(dynamics, x, lambda k, *_: dB[k - start], start), 1):
-        xs[j] = state
+    deque(integrate(dynamics, xs[0], lambda k, *_: dB[k], out=xs[1:]), maxlen=0)
     return xs
 
 

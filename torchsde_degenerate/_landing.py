@@ -128,9 +128,7 @@ class Landing:
         """G at the end of the increments `w` `(N, m d)`."""
         dynamics = self.observation.dynamics
         first, steps = dynamics.K - self.steps, w.unflatten(1, (self.steps, -1))
-        *_, (_, end) = integrate(
-            dynamics, x, lambda k, *_: steps[:, k - first] * dynamics.hs[k] ** 0.5, first
-        )
+        *_, end = integrate(dynamics, x, lambda k, *_: steps[:, k - first] * dynamics.hs[k] ** 0.5, first)
         return self.observation.value(end)
 
     def _along(self, x: Tensor, free: Tensor, Q: Tensor | None) -> Callable[[Tensor], Tensor]:

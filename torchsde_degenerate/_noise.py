@@ -37,6 +37,10 @@ class Sigma:
         """σ v."""
         return matvec(self.matrix(), v)
 
+    def add_to(self, x: Tensor, v: Tensor) -> Tensor:
+        """x + σ v, in place."""
+        return x.add_(self.apply(v))
+
     def adjoint(self, v: Tensor) -> Tensor:
         """σᵀ v."""
         return matvec(self.matrix().mT, v)
@@ -75,6 +79,9 @@ class Dense(Sigma):
 
     def matrix(self) -> Tensor:
         return self.g
+
+    def add_to(self, x: Tensor, v: Tensor) -> Tensor:
+        return x.addmm_(v, self.g[0].T) if len(self.g) == 1 else super().add_to(x, v)
 
 
 class Diagonal(Sigma):

@@ -125,7 +125,7 @@ class Proposal:
         if 0 in slots:
             xs[slots[0]] = x
         first = x
-        for k, (_, x) in enumerate(integrate(dynamics, first, increment), 1):
+        for k, x in enumerate(integrate(dynamics, first, increment), 1):
             if restarts is not None:
                 now = restarts.steps == k
                 x[-again:] = torch.where(now[:, None], restarts.states, x[-again:])
