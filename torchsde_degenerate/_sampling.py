@@ -13,7 +13,7 @@ from torch import Tensor
 from ._proposal import Proposal, StepCallback
 from ._random import systematic
 from ._regression import MEMORY
-from ._weights import effective_size, log_mean, normalised, tail_index
+from ._weights import distances, effective_size, log_mean, normalised, tail_index
 
 LEAST_PATHS = 1024  # Even one sample is picked from this many, or it would not be corrected.
 _AT_ONCE = 2**15
@@ -119,7 +119,7 @@ class Sampler:
         """Draw until the weights are sound, keeping only `num` survivors between draws."""
         seen = weights
         while True:
-            picks = systematic(normalised(weights), num, self.generator)
+            picks = _resample(xs, normalised(weights), num, self.generator)
             xs, energy = _select(xs, picks), energy[picks]
             if len(seen) >= LEAST_PATHS and _is_sound(seen, max(200, num / 4)):
                 return xs, energy, seen
@@ -156,6 +156,13 @@ class Sampler:
 
 def _is_sound(log_weights: Tensor, size: float) -> bool:
     return bool(effective_size(log_weights) >= size) and tail_index(log_weights) <= _HEAVIEST_TAIL
+
+
+def _resample(xs: Tensor, weights: Tensor, num: int, generator: torch.Generator | None) -> Tensor:
+    """Systematic in order of outlyingness, so that a minor mode gets its share of `num`, give or take one."""
+    far = torch.stack([distances(x, weights) for x in xs[:: math.ceil(len(xs) / 8)]]).amax(0)
+    order = far.argsort()
+    return order[systematic(weights[order], num, generator)]
 
 
 def _select(xs: Tensor, picks: Tensor) -> Tensor:

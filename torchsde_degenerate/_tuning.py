@@ -18,12 +18,13 @@ from ._proposal import Draw, Proposal, Restarts
 from ._random import systematic
 from ._regression import Trainer
 from ._setup import forward_paths
-from ._weights import effective_size, flattened, flattening, furthest, log_mean, normalised
+from ._weights import distances, effective_size, flattened, flattening, furthest, log_mean, normalised
 
 _PER_ROUND = 120  # Updates between fresh paths.
 _MOST_APPROACHES = 60
 _GROUP = 32  # Paths for each y, when there are many.
 _RESTARTED = 16  # Paths from each outlying state.
+_FAR, _MOST_FAVOUR = 16, 30  # The squared distance in sds beyond which a path counts for more, and the limit.
 
 
 def efficiency(proposal: Proposal, y: Tensor, count: int, generator: torch.Generator) -> Tensor:
@@ -109,7 +110,8 @@ def refine_one(trainer: Trainer, y: Tensor, steps: int) -> None:
 
     A minor mode is lost when the control is wrong inside it: its paths all miss y, so none teaches anything.
     A third of each round therefore restarts in groups from outlying states, and each group is weighted on
-    its own, so that it teaches the best way onwards from there.
+    its own, so that it teaches the best way onwards from there. Outlying paths also count for more
+    than their weight, so that the control learns to draw them too often rather than too rarely.
     """
     proposal, generator = trainer.proposal, trainer.generator
     num, restarts = trainer.paths_per_round(3072, 2**19), None
@@ -119,9 +121,11 @@ def refine_one(trainer: Trainer, y: Tensor, steps: int) -> None:
         main = num - (0 if restarts is None else len(restarts.steps))
         log_weights = proposal.log_weights(draw, y)
         weights = main * normalised(flattened(log_weights[:main], 0.03 * main))
-        following = _outliers(
-            proposal, draw, log_weights, weights, restarts, num // (3 * _RESTARTED), generator
-        )
+        far = distances(draw.xs[1:-1], weights)
+        following = _outliers(proposal, draw, log_weights, far, main, restarts, generator)
+        if len(far):
+            weights *= (far[:, :main].amax(0) / _FAR).clamp(1, _MOST_FAVOUR)
+            weights /= weights.mean().clamp_min(1e-30)
         if restarts is not None:
             # Tempering the likelihood alone keeps the cost of steering in force.
             cost, whole = (part[main:].view(-1, _RESTARTED) for part in (draw.log_ratio, log_weights))
@@ -137,20 +141,17 @@ def _outliers(
     proposal: Proposal,
     draw: Draw,
     log_weights: Tensor,
-    weights: Tensor,
+    far: Tensor,
+    main: int,
     restarts: Restarts | None,
-    groups: int,
     generator: torch.Generator,
 ) -> Restarts | None:
     """States far from the conditioned law: half from ordinary paths, half from any that went on to meet y."""
-    free, main = proposal.dynamics.K - (proposal.landing.steps if proposal.landing else 0), len(weights)
-    if free < 2 or groups < 2 or not weights.any():
+    free = proposal.dynamics.K - (proposal.landing.steps if proposal.landing else 0)
+    groups = len(log_weights) // (3 * _RESTARTED)
+    if free < 2 or groups < 2 or not log_weights[:main].isfinite().any():
         return None
-    xs, shares = draw.xs[1:free], (weights / weights.sum()).to(draw.xs)
-    gaps = (xs - (shares @ xs[:, :main])[:, None]).square_().nan_to_num_(0, 0, 0)
-    odds = (
-        gaps.div_((shares @ gaps[:, :main])[:, None]).nan_to_num_(0, 0, 0).amax(2).clamp_(1e-3, 200).square_()
-    )
+    xs, odds = draw.xs[1:free], far[: free - 1].clamp(1e-3, 200).square_()
     odds *= torch.linspace(1, 1 / free, free - 1).to(odds)[:, None] ** 3  # An early restart teaches more.
     if restarts is not None:
         odds[:, main:] *= torch.arange(1, free, device=odds.device)[:, None] >= restarts.steps

@@ -39,6 +39,13 @@ def tail_index(log_weights: Tensor) -> float:
     return float((top[:-1] - top[-1]).mean())
 
 
+def distances(xs: Tensor, weights: Tensor) -> Tensor:
+    """For states `(..., N, n)`: the largest squared distance, in sds, from the weighted first paths' law."""
+    shares, main = (weights / weights.sum()).to(xs), len(weights)
+    gaps = (xs - (shares @ xs[..., :main, :])[..., None, :]).square_().nan_to_num_(0, 0, 0)
+    return gaps.div_((shares @ gaps[..., :main, :])[..., None, :]).nan_to_num_(0, 0, 0).amax(-1)
+
+
 def furthest(
     log_weights: Callable[[Tensor], Tensor], size: Tensor | float, safe: Tensor, goal: float
 ) -> Tensor:
