@@ -116,12 +116,18 @@ class Sampler:
     def _complete(
         self, y: Tensor, num: int, budget: int, xs: Tensor, weights: Tensor, energy: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Draw until the weights are sound, keeping only `num` survivors between draws."""
-        seen = weights
+        """Draw until the weights are sound and no path sways a variance, keeping `num` survivors meanwhile."""
+        seen, fresh, sway = weights, 0, -math.inf
         while True:
-            picks = _resample(xs, normalised(weights), num, self.generator)
+            shares = normalised(weights)
+            far = self._outlyingness(xs, shares)
+            # In this order a minor mode gets its share of the picks, give or take one.
+            order = far.argsort()
+            picks = order[systematic(shares[order], num, self.generator)]
             xs, energy = _select(xs, picks), energy[picks]
-            if len(seen) >= LEAST_PATHS and _is_sound(seen, max(200, num / 4)):
+            sway, fresh = max(sway, float((weights + far.log())[fresh:].max())), num
+            steady = sway - seen.logsumexp(0) <= math.log(max(0.02, 400 / num)) or len(seen) >= 12 * num
+            if steady and len(seen) >= LEAST_PATHS and _is_sound(seen, max(200, num / 4)):
                 return xs, energy, seen
             if len(seen) >= budget:
                 if _is_sound(seen, max(100, num / 20)):
@@ -132,6 +138,14 @@ class Sampler:
             weights = torch.cat([(seen.logsumexp(0) - math.log(num)).expand(num), more_weights[0]])
             xs, energy = torch.cat([xs, more[:, 0]], 1), torch.cat([energy, more_energy[0]])
             seen = torch.cat([seen, more_weights[0]])
+
+    def _outlyingness(self, xs: Tensor, shares: Tensor) -> Tensor:
+        """Each path's largest squared distance in sds, at a few times. At a landing it would be rounding."""
+        landed = self.proposal.landing is not None and self.keep[-1] == self.proposal.dynamics.K
+        far = torch.zeros_like(xs[0, :, 0])
+        for x in xs[: len(xs) - landed : math.ceil(len(xs) / 8)]:
+            far = torch.maximum(far, distances(x, shares))
+        return far
 
     def _refusal(self, y: Tensor, weights: Tensor) -> Exception:
         tuned = self.proposal.y is not None and torch.equal(self.proposal.y[0], y)
@@ -156,13 +170,6 @@ class Sampler:
 
 def _is_sound(log_weights: Tensor, size: float) -> bool:
     return bool(effective_size(log_weights) >= size) and tail_index(log_weights) <= _HEAVIEST_TAIL
-
-
-def _resample(xs: Tensor, weights: Tensor, num: int, generator: torch.Generator | None) -> Tensor:
-    """Systematic in order of outlyingness, so that a minor mode gets its share of `num`, give or take one."""
-    far = torch.stack([distances(x, weights) for x in xs[:: math.ceil(len(xs) / 8)]]).amax(0)
-    order = far.argsort()
-    return order[systematic(weights[order], num, generator)]
 
 
 def _select(xs: Tensor, picks: Tensor) -> Tensor:
