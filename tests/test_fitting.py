@@ -47,6 +47,14 @@ def test_reference_problems(name, device):
         assert abs((samples.xs[0, :, 0] < 0).float().mean() - EARLY_REST) < 0.03
 
 
+def test_tuning_draws_a_minor_route_more_often_than_its_share():
+    p = PROBLEMS["fhn"]
+    bridge = fit(p.sde, p.x0, p.ts, p.observe, noise_std=p.noise_std, y=p.y)
+    late_spikes = bridge.sample(p.y, 20_000, times=[1.5], resample=False, generator=rng()).xs[0, :, 0] > 0
+    assert late_spikes.float().mean() > 0.002  # Their conditioned probability is about 0.001.
+    assert p.errors(bridge.sample(p.y, 20_000, times=p.times, generator=rng()).xs)[1] < 0.2
+
+
 @pytest.mark.parametrize(
     "drift",
     [

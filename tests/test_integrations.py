@@ -85,7 +85,7 @@ def test_mixed_precision(folder, tmp_path_factory):
 def test_lightning(tmp_path):
     bridge, trainer = lightning_bridge.train(epochs=3, enable_progress_bar=False, accelerator="cpu")
     samples = bridge.sample(1.5, 2000, generator=rng())
-    assert samples.ess > 0.35 and trainer.callback_metrics["val_loss"] < 31  # No control gives 0.02 and 32.
+    assert samples.ess > 0.35 and trainer.callback_metrics["val_loss"] < 31
     td.DegenerateBridgePipeline.from_bridge(bridge).save_pretrained(tmp_path)
     code = {"sde": lightning_bridge.Cascade(), "observe": lightning_bridge.observe}
     pipe = td.DegenerateBridgePipeline.from_pretrained(tmp_path, **code)
