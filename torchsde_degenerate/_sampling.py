@@ -116,7 +116,7 @@ class Sampler:
     def _complete(
         self, y: Tensor, num: int, budget: int, xs: Tensor, weights: Tensor, energy: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Draw until the weights are sound and no path sways a variance, keeping `num` survivors meanwhile."""
+        """Draw until the weights are sound and no path sways a variance, keeping only `num` survivors."""
         seen, fresh, sway = weights, 0, -math.inf
         while True:
             shares = normalised(weights)
