@@ -66,12 +66,15 @@ def train_forward(trainer: Trainer, target: Target, steps: int, per_draw: int) -
     As many draws as memory allows are shuffled together, or the last updates would fit one draw's noise.
     """
     proposal, num = trainer.proposal, trainer.paths_per_round(8192)
+    width = proposal.control.learned.size + proposal.dynamics.d + 1
     for count, rates in trainer.rounds(steps, steps):
-        pool = []
-        for done in range(0, count, per_draw):
+        # One block: separate pieces would fragment the heap between the draws.
+        pool = proposal.dynamics.like.new_empty(count, trainer.batch_size, width)
+        for part in pool.split(per_draw):
             forward = forward_paths(proposal, num, trainer.generator)
             features, guided = proposal.control.regressors(forward.xs, forward.y)
             equal = forward.y.new_ones(len(forward.y))
-            pool += trainer.select(features, target(forward) - guided, (equal, min(per_draw, count - done)))
+            (points,) = trainer.select(features, target(forward) - guided, (equal, len(part)))
+            part.copy_(points.view_as(part))
             trainer.score_starts(forward.xs[0], forward.y, equal, 60, rates)
-        trainer.regress(torch.cat(pool), rates)
+        trainer.regress(pool.flatten(0, 1), rates)
