@@ -119,6 +119,6 @@ def test_bad_input(options, message):
         fit(brownian(), 0.0, TS, whole).sample(**{"y": 0.0} | options)
 
 
-@pytest.mark.parametrize("case", ["million", "diagonal"])
+@pytest.mark.parametrize("case", ["million", "long-fit", "diagonal"])
 def test_memory_stays_bounded(case):
     assert float(python("-m", "benchmarks.scale", "--case", case).split()[-1]) < 2

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
@@ -123,7 +122,7 @@ def _fit(
                     bridge.target = "projected"
                     approach(trainer, proposal.y, trial.xs)
                     refine_one(trainer, proposal.y, steps or _STEPS_FOR_ONE)
-    bridge.losses = torch.stack(trainer.losses).tolist() if trainer.losses else []
+    bridge.losses = trainer.losses
     return bridge
 
 

@@ -27,7 +27,7 @@ class Trainer:
         self.proposal, self.learning_rate = proposal, learning_rate
         self.batch_size = max(2, min(batch_size, 2**18 // proposal.dynamics.n))
         self.bar, self.generator = bar, generator
-        self.losses: list[Tensor] = []
+        self.losses: list[float] = []
         self._optimizers: dict[nn.Module, torch.optim.Optimizer] = {}
 
     def paths_per_round(self, wanted: int, points: int = 0) -> int:
@@ -85,13 +85,19 @@ class Trainer:
         """One pass over `points` from `select`, in random order."""
         network, steps = self.proposal.control.learned, len(points) // self.batch_size
         order = torch.randperm(len(points), generator=self.generator, device=points.device)
-        with _training(network):
-            for rows, rate in zip(order.view(steps, -1), _cosine(rates, steps)):
-                self.losses.append(
-                    self._descend(network, self._squared_error(points.index_select(0, rows)), rate)
-                )
-                self.bar.update()
-        loss = float(torch.stack(self.losses[-steps:]).mean())
+        # A small tensor kept from each update would pin the heap, and memory would grow with the steps.
+        losses, done = points.new_empty(steps), 0
+        try:
+            with _training(network):
+                for rows, rate in zip(order.view(steps, -1), _cosine(rates, steps)):
+                    losses[done] = self._descend(
+                        network, self._squared_error(points.index_select(0, rows)), rate
+                    )
+                    done += 1
+                    self.bar.update()
+        finally:
+            self.losses += losses[:done].tolist()
+        loss = float(losses.mean())
         if not math.isfinite(loss):
             raise RuntimeError(f"Training diverged; try a learning_rate below {self.learning_rate:g}.")
         self.bar.set_postfix(loss=f"{loss:.3g}", refresh=False)
