@@ -96,7 +96,9 @@ def test_a_batch_of_conditions_and_chosen_times(device):
     assert samples.xs.shape == (2, 3, 2000, 1) and samples.ts.tolist() == [0.5, 1]
     assert_close(samples.xs.mean(2), torch.stack([y / 2, y]), atol=0.05, rtol=0)
     assert_close(samples.log_likelihood, log_normal(y[:, 0], 0, 1.0), atol=1e-3, rtol=0)
-    assert torch.equal(samples.xs, bridge.sample(y, 2000, generator=rng()).xs[[10, 20]])
+    # Resampling orders paths by the kept times, so only the paths drawn are the same.
+    some, every = (bridge.sample(y, 200, resample=False, times=t, generator=rng()) for t in ([0.5, 1], None))
+    assert torch.equal(some.xs, every.xs[[10, 20]])
 
 
 def test_energy_is_that_of_the_control():
