@@ -64,6 +64,11 @@ class Proposal:
     def dynamics(self) -> Dynamics:
         return self.control.dynamics
 
+    @property
+    def free(self) -> int:
+        """The number of steps before the landing."""
+        return self.dynamics.K - (self.landing.steps if self.landing else 0)
+
     def check(self, y: Tensor) -> None:
         self.observation.check(y)
         if self.landing is not None:
@@ -85,11 +90,10 @@ class Proposal:
         callback: StepCallback | None = None,
     ) -> Draw:
         """`count` paths for each row of `conditions`, with their states at the steps `keep`."""
-        dynamics, landing = self.dynamics, self.landing
+        dynamics, landing, free = self.dynamics, self.landing, self.free
         y = conditions.repeat_interleave(count, 0) if len(conditions) > 1 else conditions
         x, log_ratio = self._starts(conditions, count, generator)
         num, d = len(x), dynamics.d
-        free = dynamics.K - (landing.steps if landing else 0)
         again = 0 if restarts is None else len(restarts.steps)
         wide = torch.zeros(num, dtype=torch.bool, device=x.device)
         if exploring:

@@ -147,8 +147,7 @@ def _outliers(
     generator: torch.Generator,
 ) -> Restarts | None:
     """States far from the conditioned law: half from ordinary paths, half from any that went on to meet y."""
-    free = proposal.dynamics.K - (proposal.landing.steps if proposal.landing else 0)
-    groups = len(log_weights) // (3 * _RESTARTED)
+    free, groups = proposal.free, len(log_weights) // (3 * _RESTARTED)
     if free < 2 or groups < 2 or not log_weights[:main].isfinite().any():
         return None
     xs, odds = draw.xs[1:free], far[: free - 1].clamp(1e-3, 200).square_()
@@ -181,11 +180,10 @@ def _learn(
     baseline, y = (~draw.wide).to(weights), y.expand(num, -1)
     larger = torch.maximum(weights, baseline) * ~draw.blown
     pull = ((weights - baseline) / larger).nan_to_num(0, 0, 0).to(draw.u).repeat(dynamics.K, 1)
-    free = dynamics.K - (proposal.landing.steps if proposal.landing else 0)
-    pull[free:] = (weights / larger).nan_to_num(0, 0, 0)  # Nor does a landing.
+    pull[proposal.free :] = (weights / larger).nan_to_num(0, 0, 0)  # A landing's steps take no baseline.
     if restarts is not None:
         num -= len(restarts.steps)
-        pull[free:, num:] = 0  # From an outlying state, a landing can be a leap of any size.
+        pull[proposal.free :, num:] = 0  # From an outlying state, a landing can be a leap of any size.
         pull[:, num:] *= torch.arange(dynamics.K, device=pull.device)[:, None] >= restarts.steps
     features, guided = proposal.control.regressors(draw.xs, y)
     targets = draw.dB.div_(dynamics.ts.diff().to(draw.dB)[:, None, None]).sub_(draw.u).mul_(pull[..., None])
