@@ -32,8 +32,9 @@ def test_the_package_is_right(family, seed):
     assert verdict.outcome == "right", (verdict.detail, problem.words)
 
 
-def test_default_fit_finds_a_rare_y_beyond_where_the_noise_vanishes():
-    verdict = judge(generate("endpoint", 2037), 2037)
+@pytest.mark.parametrize("seed, steps", [(2037, None), (2037, 600), (2107, 300), (3072, 600)])
+def test_a_y_that_paths_drift_to_after_their_noise_has_vanished(seed, steps):
+    verdict = judge(generate("endpoint", seed), seed, steps=steps)
     assert verdict.outcome == "right", verdict.detail
 
 

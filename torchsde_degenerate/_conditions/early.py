@@ -59,7 +59,7 @@ class EarlyLanding(Landing):
         else:
             lands = ~committed
         plan = torch.where(lands[:, None], noise, plan)
-        changed = {
+        changed = going_on.memory | {
             _PLAN: plan[:, window.d :],
             _COMMITTED: committed | lands,
             LANDED: (landed | ~lands) & memory.get(LANDED, True),

@@ -22,6 +22,7 @@ from .._base.random import choose, normal, uniform
 RowFunction = Callable[[Tensor, Tensor], Tensor]  # Of the particles' indices `(R,)`, and points `(R, k)`.
 
 _START_SD = 2.2  # Wider than the standard normal that weighs the roots.
+_SPARSE_START_SD = 4.5  # Where a start must itself fall as far out as the root, or be dropped.
 _MOST_ITERATIONS = 40
 _LONGEST_STEP = 4.0  # At first. It doubles with each iteration.
 # Shares of Newton's step after each failure; a root may lie on a jump.
@@ -91,9 +92,14 @@ class Solver:
         # A few are lost to rounding, on far-flung particles whose own weight is negligible.
         are_many = len(lost) > max(2, _MOST_LOST * int(found.sum()) / 4)
         if are_many and total[lost].logsumexp(0) > total.logsumexp(0) + math.log(_MOST_LOST):
+            cause = (
+                "The noise vanishes in so many places"
+                if self.is_sparse
+                else "observe folds or jumps so often"
+            )
             raise ValueError(
-                "observe folds or jumps so often within one step that its roots cannot all be found. Use a "
-                "finer grid, or give the observation a small noise_std."
+                f"{cause} within one step that the ways to hit y cannot all be found. Use a finer grid, or "
+                "give the observation a small noise_std."
             )
         return torch.where(found[:, None], a, 0), total
 
@@ -119,7 +125,8 @@ class Solver:
         starts = normal((len(rows), count, k), unit, generator)
         strata = torch.arange(count, device=unit.device) + uniform((len(rows), count), unit, generator)
         starts[..., 0] = torch.special.ndtri((strata / count).clamp(1e-12, 1 - 1e-12))
-        starts = torch.cat([torch.zeros_like(starts[:, : int(from_zero)]), _START_SD * starts], 1)
+        starts *= _SPARSE_START_SD if self.is_sparse else _START_SD
+        starts = torch.cat([torch.zeros_like(starts[:, : int(from_zero)]), starts], 1)
         chunk = max(1, CALL_VALUES // ((2 * k + 1) * self.width))
         pieces = zip(rows.repeat_interleave(starts.shape[1]).split(chunk), starts.flatten(0, 1).split(chunk))
         columns = zip(*(self._newton(*piece) for piece in pieces))

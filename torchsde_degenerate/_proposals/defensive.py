@@ -2,7 +2,7 @@
 
 A few particles follow the SDE itself. A few more follow the control with the slowest waves of their noise
 amplified, or with one kick in a late step, and so try other routes. Every particle is weighted against the
-mixture of them all.
+mixture of them all. Where a landing may end a path at any step, the mixture is kept up step by step instead.
 """
 
 from __future__ import annotations
@@ -13,10 +13,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from .._base.random import quick_normal, uniform
 from .._smc.laws import GaussianLaw
-from .._smc.protocols import EXPLORATORY, Draw, Memory
+from .._smc.protocols import EXPLORATORY, Draw, Memory, StepLaw
 
 # Entries of each particle's memory, which start afresh with each stretch.
 COMPONENT = "component"  # The part of the mixture that it follows.
@@ -24,6 +25,7 @@ PUSHES = "pushes"  # What is added to its noise along each slow wave.
 LOG_RATIO = "log_ratio"  # Of the SDE's density to the control's, so far.
 _ON_WAVES = "on_waves"  # Its standard noise so far, projected on each slow wave.
 _KICKS = "kicks"  # The log of the sum, over the steps so far, of a kick's density over no kick's.
+_FREE_ODDS = "free_odds"  # The log odds, given its noise so far, that it follows the SDE.
 
 # Components. Those above FREE are amplified, then kicked, and UNMIXED ones are no part of the mixture.
 UNMIXED, CONTROLLED, FREE = -1, 0, 1
@@ -67,6 +69,10 @@ class Stretch:
     steps: range
     shares: Shares
     waves: Tensor | None
+    is_open_ended: bool = False  # Whether a landing may take over at any of them.
+
+    def law(self, controlled: GaussianLaw, k: int, memory: Memory) -> StepLaw:
+        return (OpenEndedLaw if self.is_open_ended else DefensiveLaw)(controlled, self, k, memory)
 
     @property
     def kicks(self) -> int:
@@ -106,7 +112,7 @@ class DefensiveLaw:
         return Draw(noise, log_ratio, state)
 
     def sample_across(self, frame: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
-        raise NotImplementedError("A stretch holds no step of a landing.")
+        raise NotImplementedError("A stretch holds no step of a landing that must take place.")
 
     def _assign(self, generator: torch.Generator | None) -> Memory:
         mean, stretch = self.controlled.mean.detach(), self.stretch
@@ -131,3 +137,19 @@ class DefensiveLaw:
             densities[_KICKED] = state[_KICKS]
         log_shares = stretch.shares.each(log_ratio, stretch.kicks).log()[list(densities)]
         return (torch.stack([*densities.values()], 1) + log_shares).logsumexp(1)
+
+
+class OpenEndedLaw(DefensiveLaw):
+    """Mixes in free paths only. Each step has the mixture's law given the past, so every ratio is final."""
+
+    def sample(self, generator: torch.Generator | None) -> Draw:
+        law, share = self.controlled, self.stretch.shares.free
+        if self.k == self.stretch.steps[0]:
+            odds = torch.full_like(law.mean[:, 0], math.log(share / (1 - share)))
+        else:
+            odds = self.memory[_FREE_ODDS]
+        xi = quick_normal(law.mean.shape, law.mean, generator)
+        is_free = uniform(odds.shape, odds, generator) < odds.sigmoid()
+        noise, log_ratio, _ = law.at(torch.where(is_free[:, None], law.whiten(xi - law.mean), xi))
+        log_mixture = logsigmoid(-odds).logaddexp(logsigmoid(odds) + log_ratio)
+        return Draw(noise, log_ratio - log_mixture, {_FREE_ODDS: odds + log_ratio.detach()})

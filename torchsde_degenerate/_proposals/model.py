@@ -22,13 +22,16 @@ from .control import Control
 from .defensive import Shares
 from .forecast import ForecastGuide
 from .network import ControlNetwork
-from .proposal import ControlledProposal, defensive_stretches
+from .proposal import ControlledProposal, defensive_stretches, open_ended_stretches
 from .smoother import SeriesGuide
 from .smoother_end import EndGuide, fit_end_guide
 from .starts import Source, fit_source, linearised_source
 
 DEFENSIVE = Shares(free=1 / 64, amplified=1 / 128, kicked=1 / 64)  # They cost as much of the ESS.
 _WARY = Shares(free=0.08, amplified=0.3, kicked=0.1)  # On the way to a datum for which the guide is poor.
+_FREE_IF_EARLY = (
+    0.25  # A guide steers as if noise would last, so it can avoid the paths on which it does not.
+)
 _TRAINING_CANDIDATES = 64
 _MOST_CORRECTION = 10.0  # Of a guide's log p(y | x0), by a scorer that may be far from its training.
 
@@ -126,11 +129,14 @@ class Model:
         if shares is not None:  # A training round gains little from a careful choice of its starts.
             sources = [replace(one, candidates=min(one.candidates, _TRAINING_CANDIDATES)) for one in sources]
         evidence, guide, shares = self.evidence, self.control.guide, self.shares if shares is None else shares
+        if evidence.leads and not evidence.is_series:
+            shares = shares._replace(free=max(shares.free, _FREE_IF_EARLY))
         resamples = isinstance(guide, SeriesGuide) and self.resamples
         breaks = guide.nodes if isinstance(guide, SeriesGuide) and resamples else []
         breaks = [*breaks, self.dynamics.K] if evidence.route or not breaks else breaks
         by_node = {node: _WARY if node in self.rough_nodes else shares for node in breaks}
         stretches = defensive_stretches(self.dynamics.clock.diff(), condition, by_node)
+        stretches |= open_ended_stretches(evidence.leads, condition, shares.free)
         floor, rests = shares.free if resamples else 0.0, evidence.observation is None
         return ControlledProposal(self.control, self.shown(y), sources, stretches, floor, rests, heat)
 

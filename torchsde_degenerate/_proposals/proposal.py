@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._conditions.audit import Lead
 from .._conditions.route import REACHED_AT
 from .._sde.chain import START, EulerTransition
 from .._smc.laws import GaussianLaw
 from .._smc.protocols import EXPLORATORY, Condition, Draw, Particles, StepLaw
 from .control import Control, ControlledLaw
-from .defensive import DefensiveLaw, Shares, Stretch, slow_waves
+from .defensive import Shares, Stretch, slow_waves
 from .starts import Source, StartLaw
 
 
@@ -63,7 +64,7 @@ class ControlledProposal:
             self._check(controlled.mean, particles, transition)
         controlled.transition = transition
         cooled = controlled if self.heat == 1 else GaussianLaw(controlled.mean / self.heat, controlled.scales)
-        law = DefensiveLaw(cooled, self.stretches[k], k, particles.memory) if k in self.stretches else cooled
+        law = self.stretches[k].law(cooled, k, particles.memory) if k in self.stretches else cooled
         return law if self.heat == 1 else HeatedLaw(law, self.heat, controlled)
 
     def log_twist(self, k: int, particles: Particles, transition: Any) -> Tensor | None:
@@ -125,3 +126,9 @@ def defensive_stretches(hs: Tensor, condition: Condition, shares: Mapping[int, S
                 waves = slow_waves(hs[steps]) if own.amplified else None
                 stretches |= dict.fromkeys(steps, Stretch(range(steps[0], steps[-1] + 1), own, waves))
     return stretches
+
+
+def open_ended_stretches(leads: Mapping[int, Lead], condition: Condition, free: float) -> dict[int, Stretch]:
+    """One for the steps of each early landing, with that share of `free` paths."""
+    spans = [range(last - lead.steps, last + 1) for last, lead in leads.items() if condition.dictates(last)]
+    return {k: Stretch(span, Shares(free), None, True) for span in spans if free for k in span}
