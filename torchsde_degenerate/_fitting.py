@@ -24,7 +24,7 @@ StateFunction = Callable[[Tensor], Any]
 
 _BATCH = 1024
 _ESS_FOR_A_LAW = 0.9  # There the control itself is what is wanted.
-_RATE_FOR_ALL, _RATE_FOR_ONE, _RATE_FOR_OWN = 2e-2, 1e-2, 2e-3  # Weighted paths give the noisier gradient.
+_RATE_FOR_ALL, _RATE_FOR_ONE, _RATE_FOR_OWN = 2e-2, 2.5e-2, 2e-3
 
 
 def fit(
@@ -73,7 +73,7 @@ def fit(
         network: Your own `(t, x, y) -> (M, *noise)`, trained in place on standardised inputs, t in [0, 1].
         steps: The exact number of updates, in place of `ess`.
         batch_size: States in each update. The default is 1,024.
-        learning_rate: Adam's first. The default is 0.02; 0.01 with `y`; 0.002 for your own network.
+        learning_rate: Adam's first. The default is 0.02; 0.025 with `y`; 0.002 for your own network.
         names: Renamed methods, as in `torchsde.sdeint`.
     """
     problem = Problem(sde, x0, ts, observe, noise_std, likelihood, y, names, at, reach, stay, toward)

@@ -12,6 +12,7 @@ RESULT_GIB = 8  # For any one result or table, unless that variable says otherwi
 ROUND_BYTES = 2**28  # For the paths drawn together, and again for the training points made from them.
 MOST_PATHS = 2**15  # Drawn together. More would leave the processor's cache and gain nothing.
 CALL_VALUES = 2**21  # In one call of a user's function on copies of a batch.
+CACHE_VALUES = 2**16  # In each array of work that is done piece by piece, to stay in the processor's cache.
 POOL_VALUES = 2**18  # In the trial states that a bridge keeps.
 BATCH_VALUES = 2**18  # Of state, in one batch of training.
 NOISE_SLOPE_VALUES = 2**25  # In a series guide's table of ∂σ/∂x. If it needs more, it does without.

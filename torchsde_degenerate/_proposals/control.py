@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from .._base.inputs import check_shape
 from .._sde.chain import EulerChain, EulerTransition
 from .._smc.laws import GaussianLaw, TriangularScale, lower_entries
 from .guide import Guide
-from .network import ControlNetwork
+from .network import ControlNetwork, Moment
 
 ControlFunction = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -47,13 +47,20 @@ class Control:
     network: ControlFunction | None = None
     is_external: bool = False
     projects: bool = True
-    _moments: dict[int, Any] = field(default_factory=dict, repr=False, init=False)
 
     @property
     def learned(self) -> ControlNetwork:
         if not isinstance(self.network, ControlNetwork):
             raise TypeError("This control is not a ControlNetwork.")
         return self.network
+
+    @cached_property
+    def _moments(self) -> list[tuple[Moment, float]]:
+        """For each step: what the network needs of its time, and the pace."""
+        with torch.inference_mode(False):
+            times = self.chain.dynamics.ts[:-1]
+            columns = (part.split(1, 1) for part in self.learned.moment(times))
+            return list(zip(zip(*columns), self.learned.scale(times).tolist()))
 
     def law(self, k: int, transition: EulerTransition, y: Tensor, flag: Tensor | None) -> ControlledLaw:
         """`flag` `(N, 1)` says which paths have met `reach`, if there is one."""
@@ -107,13 +114,7 @@ class Control:
     ) -> ControlledLaw:
         """The guide's law, with the network's features."""
         x, network = transition.x, self.learned
-        if t is not None or k not in self._moments:
-            with torch.inference_mode(False):
-                time = float(self.chain.dynamics.ts[k]) if t is None else t
-                now = network.moment(time), float(network.scale(time))
-            if t is None:
-                self._moments[k] = now
-        moment, pace = self._moments[k] if t is None else now
+        moment, pace = self._moments[k] if t is None else (network.moment(t), float(network.scale(t)))
         if self.guide is None:
             law, extra = ControlledLaw(x.new_zeros(len(x), transition.d)), flag
         else:

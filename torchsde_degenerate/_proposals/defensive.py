@@ -78,6 +78,19 @@ class Stretch:
     def kicks(self) -> int:
         return min(_KICKED_STEPS, len(self.steps))
 
+    def log_mixture(self, state: Memory) -> Tensor:
+        """The log of the mixture's density over the control's, given the memory after the last step."""
+        log_ratio = state[LOG_RATIO]
+        densities = {CONTROLLED: torch.zeros_like(log_ratio), FREE: log_ratio}
+        if self.waves is not None:
+            power, size = state[_ON_WAVES].square().sum((1, 2)), state[_ON_WAVES][0].numel()
+            for component, a in enumerate(_AMPLITUDES, FREE + 1):
+                densities[component] = 0.5 * (power * a**2 / (1 + a**2) - size * math.log1p(a**2))
+        if self.shares.kicked:
+            densities[_KICKED] = state[_KICKS]
+        log_shares = self.shares.each(log_ratio, self.kicks).log()[list(densities)]
+        return (torch.stack([*densities.values()], 1) + log_shares).logsumexp(1)
+
 
 @dataclass
 class DefensiveLaw:
@@ -108,7 +121,7 @@ class DefensiveLaw:
             density = 0.5 * (1 - _KICK_SD**-2) * xi.square().sum(1) - xi.shape[1] * math.log(_KICK_SD)
             state[_KICKS] = density if left + 1 == stretch.kicks else state[_KICKS].logaddexp(density)
         if not left:
-            log_ratio = log_ratio - torch.where(state[COMPONENT] == UNMIXED, 0, self._log_mixture(state))
+            log_ratio = log_ratio - torch.where(state[COMPONENT] == UNMIXED, 0, stretch.log_mixture(state))
         return Draw(noise, log_ratio, state)
 
     def sample_across(self, frame: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
@@ -124,19 +137,6 @@ class DefensiveLaw:
             pushes = amplitudes * quick_normal((*mean.shape, stretch.waves.shape[1]), mean, generator)
             state |= {PUSHES: pushes, _ON_WAVES: torch.zeros_like(pushes)}
         return state
-
-    def _log_mixture(self, state: Memory) -> Tensor:
-        """The log of the mixture's density over the control's."""
-        log_ratio, stretch = state[LOG_RATIO], self.stretch
-        densities = {CONTROLLED: torch.zeros_like(log_ratio), FREE: log_ratio}
-        if stretch.waves is not None:
-            power, size = state[_ON_WAVES].square().sum((1, 2)), state[_ON_WAVES][0].numel()
-            for component, a in enumerate(_AMPLITUDES, FREE + 1):
-                densities[component] = 0.5 * (power * a**2 / (1 + a**2) - size * math.log1p(a**2))
-        if stretch.shares.kicked:
-            densities[_KICKED] = state[_KICKS]
-        log_shares = stretch.shares.each(log_ratio, stretch.kicks).log()[list(densities)]
-        return (torch.stack([*densities.values()], 1) + log_shares).logsumexp(1)
 
 
 class OpenEndedLaw(DefensiveLaw):

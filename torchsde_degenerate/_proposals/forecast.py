@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from .._base.calculus import jacobian, zeroed
+from .._base.limits import CACHE_VALUES
 from .._base.linalg import cholesky_pair, log_diagonal, matvec
 from .._conditions.observation import Observation
 from .._sde.chain import EulerTransition
@@ -40,7 +41,7 @@ class Gain(NamedTuple):
     grow: Tensor  # and S⁻¹ = I + shrinkᵀ grow, with grow = B⁻¹ F.
     log_shrink: Tensor  # log det S.
     log_width: Tensor  # log det A.
-    slope: Tensor | None  # H, where it is not already part of L.
+    slope: Tensor | None = None  # H, where it is not already part of L.
 
 
 class Tables(NamedTuple):
@@ -124,29 +125,50 @@ class ForecastGuide:
         return transition.h == self.observation.dynamics.hs[k]
 
     def _step_tables(self, k: int, transition: EulerTransition) -> tuple[Tensor, ...]:
-        key, tables, row = (k, transition.x.dtype), self.tables, min(k, len(self.tables.carry) - 1)
-        if key not in self._cache or not self._is_whole(k, transition):
-            on_drift = (tables.persistence[k] + transition.h)[:, None] * tables.carry[row]
-            line = tables.offset[k], tables.on_state[row].T, on_drift.T
-            region = tables.centre[row], tables.reach[row]
-            with torch.inference_mode(False):
-                parts = tuple(part.to(transition.x, copy=True) for part in (*line, *region))
-            if len(tables.carry) == 1 or not self._is_whole(k, transition):  # A large state, or off the grid.
-                return parts
-            self._cache[key] = parts
-        return self._cache[key]
+        dynamics, like = self.observation.dynamics, transition.x
+        if len(self.tables.carry) == 1 or not self._is_whole(
+            k, transition
+        ):  # A large state, or off the grid.
+            return self._lines(slice(k, k + 1), transition.h, like)[0]
+        if (key := ("lines", like.dtype)) not in self._cache:
+            self._cache[key] = self._lines(slice(None), dynamics.clock.diff()[:, None], like)
+        return self._cache[key][k]
+
+    def _lines(self, steps: slice, h: Tensor | float, like: Tensor) -> list[tuple[Tensor, ...]]:
+        tables, rows = self.tables, slice(None) if len(self.tables.carry) == 1 else steps
+        with torch.inference_mode(False):
+            on_drift = (tables.persistence[steps] + h)[..., None] * tables.carry[rows]
+            line = tables.offset[steps], tables.on_state[rows].mT, on_drift.mT
+            region = tables.centre[rows], tables.reach[rows]
+            return list(zip(*(part.to(like, copy=True) for part in (*line, *region))))
 
     def _gain(self, k: int, transition: EulerTransition, H: Tensor | None) -> Gain:
-        dynamics, like = self.observation.dynamics, transition.x
+        like = transition.x
         if not (self.is_additive and self.is_affine and self._is_whole(k, transition)):
-            return self._new_gain(k, transition.sigma, transition.h, H, like)
-        if (key := ("gain", k, like.dtype)) not in self._cache:
+            return self._own_gain(k, transition.sigma, transition.h, H, like)
+        if (key := ("gains", like.dtype)) not in self._cache:
             with torch.inference_mode(False), torch.no_grad():
-                sigma = dynamics.given(dynamics.times[k].clone(), self.observation.pool.states[:1].clone())[1]
-                self._cache[key] = self._new_gain(k, sigma, transition.h, None, like)
-        return self._cache[key]
+                self._cache[key] = self._shared_gains(like)
+        return self._cache[key][k]
 
-    def _new_gain(self, k: int, sigma: Sigma, h: float, H: Tensor | None, like: Tensor) -> Gain:
+    def _shared_gains(self, like: Tensor) -> list[Gain]:
+        """Those of all steps, a block at a time."""
+        dynamics, tables, gains = self.observation.dynamics, self.tables, list[Gain]()
+        x, size = (
+            self.observation.pool.states[:1].clone(),
+            1 + CACHE_VALUES // (len(self.columns) * dynamics.d),
+        )
+        for steps in torch.arange(dynamics.K, device=x.device).split(size):
+            Fs = [
+                dynamics.given(dynamics.times[k].clone(), x)[1].left(self._carry(k)[None])
+                for k in steps.tolist()
+            ]
+            F = torch.cat(Fs) * dynamics.clock.diff()[steps, None, None].sqrt()
+            parts = _gain_parts(F, tables.future[steps] + tables.rest[steps], like)
+            gains += [Gain(*one) for one in zip(*(part.split(1) for part in parts))]
+        return gains
+
+    def _own_gain(self, k: int, sigma: Sigma, h: float, H: Tensor | None, like: Tensor) -> Gain:
         dynamics, tables = self.observation.dynamics, self.tables
         F = sigma.left(self._carry(k)[None]) * math.sqrt(h)
         C = tables.future[None, k]
@@ -158,22 +180,26 @@ class ForecastGuide:
             C = C * scale[:, :, None] * scale[:, None]
         if H is not None:
             F, C = H.double() @ F, H.double() @ C @ H.double().mT
-        C = C + tables.rest[k]
-        if F.shape[1] == 1:
-            B, A = C.sqrt(), (C + F.square().sum(2, keepdim=True)).sqrt()
-            parts = [1 / A, F / A, F / (A + B), F / B]
-        else:
-            step = F @ F.mT
-            C = C + torch.diag_embed(_JITTER * (C + step).diagonal(0, 1, 2))
-            (B, narrow), (A, whiten) = cholesky_pair(C), cholesky_pair(C + step)
-            parts = [whiten, whiten @ F, torch.linalg.solve_triangular(A + B, F, upper=False), narrow @ F]
-        log_a, log_b = log_diagonal(A), log_diagonal(B)
-        parts += [log_b - log_a, log_a]
-        sound = (log_a + log_b).isfinite()
-        if not sound.all():  # Where the forecast overflows, there is no advice.
-            parts = [torch.where(sound.view(-1, *[1] * (part.ndim - 1)), part, 0) for part in parts]
-        whiten, rows, shrink, grow, log_shrink, log_width = (part.to(like) for part in parts)
-        return Gain(whiten, rows, shrink, grow, log_shrink, log_width, None if H is None else H.to(like))
+        gain = Gain(*_gain_parts(F, C + tables.rest[k], like))
+        return gain if H is None else gain._replace(slope=H.to(like))
+
+
+def _gain_parts(F: Tensor, C: Tensor, like: Tensor) -> list[Any]:
+    """The fields of a `Gain`, but for its slope."""
+    if F.shape[1] == 1:
+        B, A = C.sqrt(), (C + F.square().sum(2, keepdim=True)).sqrt()
+        parts = [1 / A, F / A, F / (A + B), F / B]
+    else:
+        step = F @ F.mT
+        C = C + torch.diag_embed(_JITTER * (C + step).diagonal(0, 1, 2))
+        (B, narrow), (A, whiten) = cholesky_pair(C), cholesky_pair(C + step)
+        parts = [whiten, whiten @ F, torch.linalg.solve_triangular(A + B, F, upper=False), narrow @ F]
+    log_a, log_b = log_diagonal(A), log_diagonal(B)
+    parts += [log_b - log_a, log_a]
+    sound = (log_a + log_b).isfinite()
+    if not sound.all():  # Where the forecast overflows, there is no advice.
+        parts = [torch.where(sound.view(-1, *[1] * (part.ndim - 1)), part, 0) for part in parts]
+    return [part.to(like) for part in parts]
 
 
 def through_observe(

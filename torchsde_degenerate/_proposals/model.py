@@ -122,6 +122,11 @@ class Model:
         """y `(B, k)` as the control takes it. A series reaches the control through its guide instead."""
         return y.new_zeros(len(y), 1) if self.is_smoothed else y[:, 0]
 
+    def effective(self, shares: Shares) -> Shares:
+        if self.evidence.leads and not self.evidence.is_series:
+            return shares._replace(free=max(shares.free, _FREE_IF_EARLY))
+        return shares
+
     def proposal(
         self, y: Tensor, condition: Condition, shares: Shares | None = None, heat: float = 1.0
     ) -> ControlledProposal:
@@ -129,8 +134,7 @@ class Model:
         if shares is not None:  # A training round gains little from a careful choice of its starts.
             sources = [replace(one, candidates=min(one.candidates, _TRAINING_CANDIDATES)) for one in sources]
         evidence, guide, shares = self.evidence, self.control.guide, self.shares if shares is None else shares
-        if evidence.leads and not evidence.is_series:
-            shares = shares._replace(free=max(shares.free, _FREE_IF_EARLY))
+        shares = self.effective(shares)
         resamples = isinstance(guide, SeriesGuide) and self.resamples
         breaks = guide.nodes if isinstance(guide, SeriesGuide) and resamples else []
         breaks = [*breaks, self.dynamics.K] if evidence.route or not breaks else breaks

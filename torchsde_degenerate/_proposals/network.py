@@ -14,6 +14,8 @@ from .._base.inputs import as_tensor, check_count, check_shape
 from .._base.limits import CALL_VALUES, LARGEST_STATE
 from .._sde.paths import Paths
 
+Moment = tuple[Tensor, Tensor, Tensor]  # A column for each time.
+
 _CHANNEL_WIDTH = 16
 _COUPLING = 0.1  # Slows the layers that see all channels at once, which learn from far fewer examples.
 
@@ -124,17 +126,17 @@ class ControlNetwork(nn.Module):
         """`(N, size)`, in the dtype of the statistics. `z` holds the `extra` inputs, already standard."""
         return self.features_at(self.moment(t), x, y, z)
 
-    def moment(self, t: Tensor | float) -> tuple[Tensor, Tensor, Tensor]:
+    def moment(self, t: Tensor | float) -> Moment:
         """All that the features need of the time: their own three, and the state's local shift and gain."""
         share = self._share(t).reshape(-1)
         left = self._left(share)
-        k = torch.searchsorted(self.grid, share + 1e-7, right=True).clamp_min(1) * self.local
         times = torch.stack([3 * share - 1.5, 0.6 * left.log() + 0.6, 4 * left.sqrt() - 2.6])
+        if not self.local:
+            return times, times[:0], times[:0]
+        k = torch.searchsorted(self.grid, share + 1e-7, right=True).clamp_min(1)
         return times, self.shift[k].T, self.gain[k].T / 3
 
-    def features_at(
-        self, moment: tuple[Tensor, Tensor, Tensor], x: Tensor, y: Tensor, z: Tensor | None
-    ) -> Tensor:
+    def features_at(self, moment: Moment, x: Tensor, y: Tensor, z: Tensor | None) -> Tensor:
         times, shift, gain = moment
         # Features go along the first axis, where each is one long vector operation.
         columns, dtype = x.T.contiguous(), self.grid.dtype
@@ -148,7 +150,9 @@ class ControlNetwork(nn.Module):
 
     def body(self, features: Tensor) -> Tensor:
         """`(N, d + reshaping)`, before scaling."""
-        inputs = features.to(next(self.parameters(), features).dtype)
+        inputs = features.to(
+            (self.layers[0].weight if self.own is None else next(self.parameters(), features)).dtype
+        )
         if self.channels is not None:
             shifts, scales = self.channels(inputs[:, :3], self._of_channels(inputs)).unbind(2)
             return torch.cat([_COUPLING * self.layers(inputs) + shifts, scales], 1).to(features.dtype)

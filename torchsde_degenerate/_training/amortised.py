@@ -136,7 +136,7 @@ def refine(trainer: Trainer, steps: int, wanted: float) -> None:
     num = trainer.paths_per_round(2048, 2**18)
     count = min(max(_GROUP, num // _MOST_SOURCES if model.chain.start.random else 0), num)
     plateau = Plateau(_PATIENCE)
-    for updates, rates in trainer.rounds(steps, UPDATES, start=0.55):
+    for updates, rates in trainer.rounds(steps, 2 * UPDATES, start=0.55):
         y = forward_paths(model, num // count, generator).y[:, None]
         y = y[max(model.evidence.alike(y), key=len)]
         given, proposal = model.prepared(y, Shares())

@@ -15,7 +15,9 @@ from .._base.calculus import magnitude, zeroed
 from .._base.limits import BATCH_VALUES, paths_within_budget
 from .._base.random import draw_seed, seeded, systematic
 from .._proposals.model import Model
+from .._proposals.network import ControlNetwork
 from .._proposals.starts import Source
+from .optimizer import Optimizer
 
 _RIVALS = 15  # Starts that the scorer must tell each true start from.
 _RIVAL_CAUTION = 0.3  # The share of those that come from the prior.
@@ -41,7 +43,7 @@ class Plateau:
 
 
 class Trainer:
-    """Adam on the networks of `model`, which the schedules replace as they go.
+    """Trains the networks of `model`, which the schedules replace as they go.
 
     `budget` is the number of updates that the user asked for, if any. `rates` places the two ends of a call
     on the learning rate's decay.
@@ -61,7 +63,7 @@ class Trainer:
         self.batch_size = max(2, min(batch_size, most))
         self.bar, self.generator = bar, generator
         self.losses: list[float] = []
-        self._optimizers: dict[nn.Module, torch.optim.Optimizer] = {}
+        self._optimizers: dict[nn.Module, Optimizer] = {}
 
     def paths_per_round(self, wanted: int, points: int = 0) -> int:
         """`wanted` paths, or on a coarse grid enough for `points` states, as far as memory allows."""
@@ -192,17 +194,12 @@ class Trainer:
         errors = network.body(points[:, : network.size]) - points[:, network.size : -1]
         return (points[:, -1] @ errors.square()).sum()
 
-    def _descend(self, network: nn.Module, loss: Tensor, rate: float) -> Tensor:
+    def _descend(self, network: ControlNetwork, loss: Tensor, rate: float) -> Tensor:
         if network not in self._optimizers:
             trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
-            self._optimizers[network] = torch.optim.Adam(trainable, betas=(0.9, 0.99), fused=True)
-        optimizer = self._optimizers[network]
-        group = optimizer.param_groups[0]
-        group["lr"] = rate * self.learning_rate
-        gradients = torch.autograd.grad(loss, group["params"], allow_unused=True)
-        for parameter, gradient in zip(group["params"], gradients):
-            parameter.grad = gradient if gradient is None else gradient.contiguous()
-        optimizer.step()
+            # For every y at once, the targets' noise sets the error, and rotating gains nothing.
+            self._optimizers[network] = Optimizer(trainable, network.own is None and self.model.y is not None)
+        self._optimizers[network].descend(loss, rate * self.learning_rate)
         return loss.detach()
 
     @contextmanager

@@ -81,9 +81,9 @@ class Schedule:
         return bool(surprises[0] < surprises[1:].quantile(0.99)) and not self.trainer.budget
 
     def _for_all_then_one(self, y: Tensor) -> None:
-        trainer, wanted = self.trainer, self.wanted or _GOOD_FOR_ONE
+        trainer, wanted = self.trainer, self.wanted or _GOOD_FOR_ALL
         trainer.model = replace(trainer.model, y=None)
-        self._for_all()
+        self._for_all(refines=False)
         trainer.model = model = replace(trainer.model, y=y)
         count = trainer.paths_per_round(1024)
         if (before := efficiency(model, y, count, trainer.generator)) < wanted:
@@ -130,13 +130,15 @@ class Schedule:
             return False
         if model.chain.start.random or model.evidence.route:
             return False
-        if (guide.tables.reach[-1] * spread(self.trial.xs[-1])).max() > _LINEAR:
+        if (
+            guide.tables.reach[len(guide.tables.reach) // 2] * spread(self.trial.xs[model.dynamics.K // 2])
+        ).max() > _LINEAR:
             return False
         # The guide's paths could miss a second way to y. If the SDE's are linear too, none is in reach.
         ys = [self._forward().y, *([] if model.y is None else [model.y[0]])]
         return all(self._likely(model, y, 256).min() >= _EXACT for y in ys)
 
-    def _for_all(self) -> None:
+    def _for_all(self, refines: bool = True) -> None:
         trainer, forward = self.trainer, self._forward()
         generator, evidence = trainer.generator, trainer.model.evidence
         evidence.given(forward.y[:1, None])  # Names a G that no landing can hit, before any training.
@@ -152,7 +154,7 @@ class Schedule:
         wanted = self.wanted or _GOOD_FOR_ALL
         if budget is not None:
             amortised.refine(trainer, budget - first, wanted)
-        elif not is_named:
+        elif refines and not is_named:
             trainer.report(ess := float(self._likely(trainer.model, forward.y, 512).mean()))
             if ess < wanted:
                 amortised.refine(trainer, 2 * _FORWARD_STEPS, wanted)

@@ -115,7 +115,7 @@ def search(trainer: Trainer, y: Tensor, trial: Tensor, own: nn.Module | None) ->
                 paths = trace.xs[:, systematic(taught, min(num, GUIDE_PATHS), generator)]
                 most = UPDATES if trainer.budget is None else min(UPDATES, 1 + trainer.budget // 5)
                 learn(trainer, trace, num * taught, trainer.updates_per_round(most))
-                trainer.score_starts(trace.xs[0], trainer.model.shown(y), taught, 1 + UPDATES // 8, (0, 0))
+                trainer.score_starts(trace.xs[0], trainer.model.shown(y), taught, 1 + UPDATES // 4, (0, 0))
             is_near = all(goal.is_near(particles, weights, blur) for goal in widened.goals)
             if weights @ widened.is_met(particles).to(weights) >= _ARRIVED and is_near:
                 if heat == 1:

@@ -27,6 +27,7 @@ from .._sde.start import Start
 from .trial import Trial, check_resolution, needs_projection, try_paths
 
 _MOST_RESHAPED = 4  # Channels of noise whose covariance a network learns. With more, that is mostly noise.
+_SMALL_STATE, _NARROW = 8, 32  # For one y of so small a state, a wider network is slower and no better.
 _LATE_PATHS, _LATE_TIMES = 64, 8  # Enough for an atom to repeat, and few beside the ordinary trial states.
 _MOST_GROWTH = 1e3  # Late states this much larger than early ones are blowing up, which data would prevent.
 
@@ -168,6 +169,8 @@ def with_networks(
     extra, dtype = 0 if guide is None else guide.num_inputs, dynamics.like.dtype
     d, flags = dynamics.d, route is not None and route.reach is not None
     options: dict[str, Any] = {"extra": extra + flags, "own": own}
+    if dynamics.n <= _SMALL_STATE and y.shape[0] == 1:
+        options["width"] = _NARROW
     if own is None and d <= _MOST_RESHAPED:
         options["reshaping"] = d * (d + 1) // 2 * reshapes
     elif own is None and guide is not None and dynamics.diagonal and d <= LARGEST_STATE:

@@ -20,7 +20,7 @@ from .._sde.chain import START
 from .._smc.protocols import Condition, Particles
 from .regression import Trainer
 
-UPDATES = 120  # Between fresh paths.
+UPDATES = 60  # Between fresh paths.
 _LARGEST_SCORE = 12.0  # That of noise at four sds, beyond which one step would decide a variance.
 EXPLORING = Shares(free=1 / 32, amplified=1 / 8, kicked=1 / 24)
 

@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from .._base.calculus import zeroed
 from .._base.random import systematic
 from .._conditions.evidence import Given
 from .._proposals.defensive import COMPONENT, CONTROLLED, LOG_RATIO, PUSHES, UNMIXED, Shares
 from .._proposals.model import Model
+from .._proposals.proposal import ControlledProposal
 from .._smc.protocols import EXPLORATORY, Memory, Particles
 from .._smc.step import Observer
 from .._smc.tempering import tempered
@@ -37,6 +39,24 @@ def efficiency(
     """The ESS for each row of `y`."""
     particles = model.draw(*model.prepared(y, shares), count, generator)
     return effective_size(particles.log_weights.view(-1, count)) / count
+
+
+def sampling_efficiency(
+    model: Model, proposal: ControlledProposal, particles: Particles, count: int
+) -> float:
+    """The ESS that `model` has with its own shares, from the first `count` paths of a bolder `proposal`.
+
+    With weights w under that and v under the model, it is (mean w)² / mean(w v). The paths that explore
+    show a heavy tail sooner than the model's own would.
+    """
+    log_weights = own = particles.log_weights
+    if closed := [one for one in proposal.stretches.values() if not one.is_open_ended]:
+        usual = replace(closed[-1], shares=model.effective(model.shares))
+        own = log_weights + zeroed(
+            closed[-1].log_mixture(particles.memory) - usual.log_mixture(particles.memory)
+        )
+    ratio = 2 * log_mean(log_weights[:count]) - log_mean((log_weights + own)[:count])
+    return min(float(zeroed(ratio.exp())), 1.0)
 
 
 @dataclass
@@ -87,13 +107,10 @@ def tune(trainer: Trainer, y: Tensor, steps: int, wanted: float) -> None:
         if trainer.model.evidence.leads:  # Early landings make each path dear, and limit the ESS anyway.
             num, plateau.patience = min(num, _EARLY_PATHS), _EARLY_PATIENCE
             restarts = None
-        given, trace, particles = _drawn(trainer, y, num, restarts)
+        given, proposal, trace, particles = _drawn(trainer, y, num, restarts)
         model, log_weights = trainer.model, particles.log_weights
         main = num - (0 if restarts is None else len(restarts.nodes))
-        # Sampling spends fewer paths on exploring than training does.
-        ess = float(effective_size(log_weights[:main])) / main
-        ess *= (1 - sum(model.shares)) / (1 - sum(EXPLORING))
-        trainer.report(min(ess, 1))
+        trainer.report(ess := sampling_efficiency(model, proposal, particles, main))
         weights = main * normalised(tempered(log_weights[:main], _LEAST_SHARE * main))
         if not weights.any():
             restarts = None
@@ -104,7 +121,7 @@ def tune(trainer: Trainer, y: Tensor, steps: int, wanted: float) -> None:
         if len(outlyingness):
             weights *= (outlyingness[:, :main].amax(0) / _OUTLYING).clamp(1, _MOST_FAVOUR)
             weights /= weights.mean()
-        trainer.score_starts(trace.xs[0, :main], model.shown(y), weights, 1 + updates // 8, rates)
+        trainer.score_starts(trace.xs[0, :main], model.shown(y), weights, 1 + max(UPDATES, updates // 2) // 4, rates)
         if restarts is not None:
             weights = torch.cat([weights, _within_groups(particles, main)])
             taken = torch.arange(model.dynamics.K, device=weights.device)[:, None]
@@ -119,7 +136,7 @@ def tune(trainer: Trainer, y: Tensor, steps: int, wanted: float) -> None:
 
 def _drawn(
     trainer: Trainer, y: Tensor, num: int, restarts: Restarts | None
-) -> tuple[Given, Trace, Particles]:
+) -> tuple[Given, ControlledProposal, Trace, Particles]:
     """With complete landings. Otherwise the control would learn to avoid the paths that they leave out."""
     while True:
         model = trainer.model
@@ -128,7 +145,7 @@ def _drawn(
         observers: list[Observer] = [trace] if restarts is None else [restarts, trace]
         particles = model.draw(given, proposal, num, trainer.generator, observers)
         if not given.audit.needed:
-            return given, trace, particles
+            return given, proposal, trace, particles
         trainer.model = replace(model, evidence=model.evidence.widened(given))
 
 
