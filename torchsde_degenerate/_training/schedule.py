@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import copy
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
-from .._base.calculus import spread
 from .._base.limits import LARGEST_STATE
 from .._proposals.defensive import Shares
 from .._proposals.forecast import ForecastGuide
@@ -19,6 +19,7 @@ from .regression import Trainer
 from .search import search
 from .series import Part
 from .setup import with_forecast, with_networks
+from .shortcuts import guided_if_common, is_exact, likely_efficiency
 from .tails import check_start_tail
 from .trial import Trial
 from .tuning import efficiency, tune
@@ -27,13 +28,12 @@ _FORWARD_STEPS = 1300  # For the transported target. The noisier increments get 
 _STEPS_PER_DRAW = 325
 _MOST_STEPS, _MOST_SERIES_STEPS = 4500, 3600
 _GOOD_FOR_ONE, _GOOD_FOR_ALL = 0.4, 0.8  # The ESS that ends training, unless another is wanted.
-_EXACT = 0.999  # The ESS that makes it needless.
-_LINEAR = 0.02  # A guide's reach, times the spread of paths, below which only rounding bends the drift.
+_GOOD_GUIDE = 0.5  # The ESS at which training does not begin.
+_GOOD_AFTER_ALL = 0.9  # Above what a control for all stops at, so that naming y does no worse.
 _MANY_VALUES = 5  # Of noise or of y, from which a system counts as large.
 _LIKELY_OF = 512  # Trial conditions, among which y must be no outlier.
 _WHOLE_PATHS = 0.1  # The ESS of a series without resampling, from which whole paths can be learned from.
 _RARE_ROUTE = 0.03  # The share of that which a route leaves, below which it must be searched for.
-_CHECKED = 16  # Likely conditions on which a control for all is judged.
 
 
 @dataclass
@@ -59,10 +59,14 @@ class Schedule:
             one is not None for one in (self.network, self.trainer.budget, self.target, self.window)
         )
         self.trainer.model = model = with_forecast(model, self.trial.xs, self.trainer.generator)
-        if not is_chosen and self._is_exact(model):
+        if not is_chosen and is_exact(self.trainer, self.trial.xs, lambda: self._forward.y):
             self.trainer.model = replace(model, shares=Shares())
         elif model.y is None:
             self._for_all()
+        elif not is_chosen and (
+            guided := guided_if_common(self.trainer, self.trial.xs, self.wanted or _GOOD_GUIDE)
+        ):
+            self.trainer.model = guided
         elif self._is_likely_in_large_system(model):
             self._for_all_then_one(model.y)
         elif not (self._has_many_values(model) and self._for_many_values(model.y)):
@@ -75,20 +79,20 @@ class Schedule:
             return False
         if not (guide.is_additive or dynamics.diagonal) or len(guide.columns) < model.evidence.observed.k:
             return False
-        some = self._forward().y[:_LIKELY_OF]
+        some = self._forward.y[:_LIKELY_OF]
         start = model.chain.transition(0, self.trial.xs[0, :1].expand(len(some) + 1, -1))
         surprises = guide.surprise(0, start, torch.cat([model.data[0], some]))[0].square().sum(1)
         return bool(surprises[0] < surprises[1:].quantile(0.99)) and not self.trainer.budget
 
     def _for_all_then_one(self, y: Tensor) -> None:
-        trainer, wanted = self.trainer, self.wanted or _GOOD_FOR_ALL
+        trainer, wanted = self.trainer, self.wanted or _GOOD_AFTER_ALL
         trainer.model = replace(trainer.model, y=None)
         self._for_all(refines=False)
         trainer.model = model = replace(trainer.model, y=y)
         count = trainer.paths_per_round(1024)
         if (before := efficiency(model, y, count, trainer.generator)) < wanted:
             weights = copy.deepcopy(model.control.learned.state_dict())
-            tune(trainer, y, _MOST_STEPS, wanted)
+            tune(trainer, y, _MOST_STEPS if self.wanted else _FORWARD_STEPS, wanted)
             if efficiency(model, y, count, trainer.generator) < before:
                 model.control.learned.load_state_dict(weights)
 
@@ -113,33 +117,12 @@ class Schedule:
             tune(trainer, y, trainer.budget or _MOST_STEPS, self.wanted or _GOOD_FOR_ONE)
         return True
 
+    @cached_property
     def _forward(self) -> amortised.Forward:
         return amortised.observed(self.trainer.model, self.trial.xs, self.trial.dB, self.trainer.generator)
 
-    def _likely(self, model: Model, y: Tensor, paths: int) -> Tensor:
-        """The ESS for some of the conditions `y` `(N, k)`."""
-        y = y[:_CHECKED, None]
-        y = y[max(model.evidence.alike(y), key=len)]
-        count = max(4, self.trainer.paths_per_round(paths) // len(y))
-        return efficiency(model, y, count, self.trainer.generator, Shares())
-
-    def _is_exact(self, model: Model) -> bool:
-        """Whether the guide leaves nothing to learn, as for a linear SDE."""
-        guide = model.control.guide
-        if not isinstance(guide, ForecastGuide) or not (guide.is_affine and guide.is_additive):
-            return False
-        if model.chain.start.random or model.evidence.route:
-            return False
-        if (
-            guide.tables.reach[len(guide.tables.reach) // 2] * spread(self.trial.xs[model.dynamics.K // 2])
-        ).max() > _LINEAR:
-            return False
-        # The guide's paths could miss a second way to y. If the SDE's are linear too, none is in reach.
-        ys = [self._forward().y, *([] if model.y is None else [model.y[0]])]
-        return all(self._likely(model, y, 256).min() >= _EXACT for y in ys)
-
     def _for_all(self, refines: bool = True) -> None:
-        trainer, forward = self.trainer, self._forward()
+        trainer, forward = self.trainer, self._forward
         generator, evidence = trainer.generator, trainer.model.evidence
         evidence.given(forward.y[:1, None])  # Names a G that no landing can hit, before any training.
         reshapes = self.wanted is not None or trainer.model.control.guide is None
@@ -155,7 +138,7 @@ class Schedule:
         if budget is not None:
             amortised.refine(trainer, budget - first, wanted)
         elif refines and not is_named:
-            trainer.report(ess := float(self._likely(trainer.model, forward.y, 512).mean()))
+            trainer.report(ess := float(likely_efficiency(trainer, forward.y, 512).mean()))
             if ess < wanted:
                 amortised.refine(trainer, 2 * _FORWARD_STEPS, wanted)
 

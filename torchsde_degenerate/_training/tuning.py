@@ -102,7 +102,7 @@ def tune(trainer: Trainer, y: Tensor, steps: int, wanted: float) -> None:
     is_thorough = wanted > _THOROUGH
     num = trainer.paths_per_round(3072, 2**19) if is_thorough else trainer.paths_per_round(1536, 2**17)
     # Every state's noise is independent, so a long fit gains by using more of each round's states.
-    each = max(UPDATES, min(steps // 15, 300)) if is_thorough else UPDATES
+    each = max(2 * UPDATES, min(steps // 8, 300)) if is_thorough else UPDATES
     for done, (updates, rates) in enumerate(trainer.rounds(steps, each), 1):
         if trainer.model.evidence.leads:  # Early landings make each path dear, and limit the ESS anyway.
             num, plateau.patience = min(num, _EARLY_PATHS), _EARLY_PATIENCE
@@ -121,7 +121,9 @@ def tune(trainer: Trainer, y: Tensor, steps: int, wanted: float) -> None:
         if len(outlyingness):
             weights *= (outlyingness[:, :main].amax(0) / _OUTLYING).clamp(1, _MOST_FAVOUR)
             weights /= weights.mean()
-        trainer.score_starts(trace.xs[0, :main], model.shown(y), weights, 1 + max(UPDATES, updates // 2) // 4, rates)
+        trainer.score_starts(
+            trace.xs[0, :main], model.shown(y), weights, 1 + max(UPDATES, updates // 2) // 4, rates
+        )
         if restarts is not None:
             weights = torch.cat([weights, _within_groups(particles, main)])
             taken = torch.arange(model.dynamics.K, device=weights.device)[:, None]
