@@ -49,12 +49,13 @@ def test_reference_problems(name, device):
         assert abs((samples.xs[0, :, 0] < 0).float().mean() - EARLY_REST) < 0.03
 
 
-def test_tuning_draws_a_minor_route_more_often_than_its_share():
+@pytest.mark.parametrize("seed", range(4))
+def test_a_variance_that_a_rare_route_dominates(seed):
+    """A late spike, of conditioned probability about 0.001, makes a fifth of one variance."""
     p = PROBLEMS["fhn"]
-    bridge = fit(p.sde, p.x0, p.ts, p.observe, noise_std=p.noise_std, y=p.y)
-    late_spikes = bridge.sample(p.y, 20_000, times=[1.5], resample=False, generator=rng()).xs[0, :, 0] > 0
-    assert late_spikes.float().mean() > 0.002  # Their conditioned probability is about 0.001.
-    assert p.errors(bridge.sample(p.y, 20_000, times=p.times, generator=rng()).xs)[1] < 0.2
+    bridge = td.fit(p.sde, p.x0, p.ts, p.observe, noise_std=p.noise_std, y=p.y, seed=seed, progress=False)
+    samples = bridge.sample(p.y, 20_000, times=p.times, generator=rng(seed))
+    assert max(p.errors(samples.xs)) < 0.04 and abs(samples.log_likelihood - p.log_p) < 0.01
 
 
 @pytest.mark.parametrize(

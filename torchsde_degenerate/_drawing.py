@@ -19,7 +19,8 @@ from ._proposals.proposal import ControlledProposal, controlled_part
 from ._sde.chain import START
 from ._smc.genealogy import Bottleneck, Families, History, family_shares
 from ._smc.protocols import EXPLORATORY, Particles
-from ._smc.step import Observer
+from ._smc.splitting import Marginals, Splitting
+from ._smc.step import EVERY_TIME, Observer, run, unborn
 from ._smc.tally import RunWeights, Tally
 
 StepCallback = Callable[[int, Tensor], Any]
@@ -90,21 +91,23 @@ class Drawer:
             return [self.model]
         return [self.model.select(rows) for rows in torch.arange(len(y), device=y.device).split(at_once)]
 
-    def draw(self, model: Model, count: int) -> list[Picks]:
-        """`count` paths for each y of one of the `groups`."""
+    def draw(self, model: Model, count: int, split: Marginals | None = None) -> list[Picks]:
+        """`count` paths for each y of one of the `groups`. For one y, those far from `split` are split."""
         given, proposal = model.prepared(model.data)
         if count <= self.at_once:
-            return self._run(model, given, proposal, count)
+            return self._run(model, given, proposal, count, split)
         xs = model.dynamics.like.new_empty(len(self.keep), count, model.dynamics.n)
         marks, tally = model.data.new_empty(count, 2), Tally(())
         size = math.ceil(count / math.ceil(count / self.at_once))
         for done in range(0, count, size):
-            (picks,) = self._run(model, given, proposal, min(size, count - done))
+            (picks,) = self._run(model, given, proposal, min(size, count - done), split)
             xs[:, done : done + size], marks[done : done + size] = picks.xs, picks.marks
             tally += picks.tally
         return [Picks(xs, tally.log_weights, marks, tally)]
 
-    def _run(self, model: Model, given: Given, proposal: ControlledProposal, count: int) -> list[Picks]:
+    def _run(
+        self, model: Model, given: Given, proposal: ControlledProposal, count: int, split: Marginals | None
+    ) -> list[Picks]:
         dynamics, callback, self.callback = model.dynamics, self.callback, None
         history = History(self.keep, dynamics.like.dtype)
         families, marks, bottleneck = Families(), Marks(), Bottleneck()
@@ -114,14 +117,21 @@ class Drawer:
                 callback(k, dynamics.shown(particles.x.clone()))
 
         observers: list[Observer] = [history, families, marks, bottleneck, show]
-        particles = model.draw(given, proposal, count, self.generator, observers)
+        if split is None:
+            particles = model.draw(given, proposal, count, self.generator, observers)
+        else:
+            splitting, first = Splitting(proposal, split), unborn(1, count, proposal.y.device)
+            steps, observers = range(START, dynamics.K), [splitting, *observers]
+            particles = run(
+                model.chain, given, splitting, steps, first, self.generator, observers, EVERY_TIME
+            )
         if given.audit.needed:
             raise Incomplete(given)
         log_weights = particles.log_weights.view(-1, count)
         founders = 1 / family_shares(log_weights, families.founders).square().sum(1)
         measures = families.variance(particles), founders, marks.blown, bottleneck.nodes(particles)
         tallies = [
-            Tally((RunWeights(*run),)) for run in zip(log_weights, *(one.tolist() for one in measures))
+            Tally((RunWeights(*own),)) for own in zip(log_weights, *(one.tolist() for one in measures))
         ]
         pairs = torch.stack([marks.energy, particles.memory.get(REACHED_AT, marks.energy)], 1)
         columns = history.paths().split(count, 1), log_weights, pairs.split(count), tallies

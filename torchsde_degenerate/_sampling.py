@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,23 +14,29 @@ from ._base.limits import CALL_VALUES
 from ._base.random import systematic
 from ._drawing import Drawer, Picks
 from ._proposals.model import Model
+from ._smc.splitting import Marginals
 from ._smc.tally import Tally
 from ._smc.weights import HEAVIEST_TAIL, distances, normalised, tail_index
 
 _MARGIN, _MOST_GROWTH = 1.2, 8  # On the paths that seem to be missing, and their limit over those drawn.
 _WATCHED_TIMES = 8  # At which variances are looked after.
 LEAST_PATHS = 1024  # Even one sample is picked from this many, or it would not be corrected.
-_WANTED_SIZE, _WANTED_SHARE = (
-    200,
-    1 / 4,
-)  # What the paths drawn must be worth: this many, and this share of N.
+_WANTED_SIZE, _WANTED_SHARE = 200, 1 / 4  # What the paths must be worth: this many, and this share of N.
 _LEAST_SIZE, _LEAST_SHARE = 100, 1 / 20  # What is accepted once the budget is spent.
 _MOST_SHARE = 0.02  # Of the total weight, that one path under a heavy tail may then hold.
-_MOST_LEVERAGE, _LEVERAGE_PATHS = (
-    0.02,
-    400,
-)  # One path's share of a variance: at most this, or that many over N.
+_MOST_LEVERAGE, _LEVERAGE_PATHS = 0.02, 400  # One path's share of a variance: this, or that many over N.
 _MOST_FOR_LEVERAGE = 12  # Times N, the paths that are drawn to bring it down.
+# Where paths beyond that many sds hold this share of a variance, rarer ones that were not drawn may hold as
+# much again. The leverage must then be lower by this factor.
+_FAR_SDS, _FAR_SHARE, _STRICTER = 6, 0.1, 8
+
+
+class _Leverage(NamedTuple):
+    """The largest share of a variance that one path holds."""
+
+    found: float
+    allowed: float
+    is_far: bool  # Whether the law has a far tail.
 
 
 @dataclass
@@ -42,13 +50,21 @@ class Sampler(Drawer):
 
     def corrected(self, num: int, budget: int) -> list[Picks]:
         count, results = max(num, min(LEAST_PATHS, self.at_once, budget)), []
-        for model in self.groups(count):
-            rows = torch.arange(len(model.data), device=model.data.device).split(1)
-            for row, picks in zip(rows, self.draw(model, count)):
-                results.append(self._complete(model, row, picks, num, budget))
+        for group in self.groups(count):
+            rows = torch.arange(len(group.data), device=group.data.device).split(1)
+            for row, picks in zip(rows, self.draw(group, count)):
+                model, split = group if len(rows) == 1 else group.select(row), None
+                leverage = self._leverage(picks, num)
+                if leverage.is_far and leverage.found > leverage.allowed and not model.is_smoothed:
+                    # These paths only say where to split. Their own heavy ones would spoil the rest.
+                    split = self._marginals(picks)
+                    (picks,) = self.draw(model, count, split)
+                results.append(self._complete(model, picks, num, budget, leverage.allowed, split))
         return results
 
-    def _complete(self, group: Model, row: Tensor, picks: Picks, num: int, budget: int) -> Picks:
+    def _complete(
+        self, model: Model, picks: Picks, num: int, budget: int, most_leverage: float, split: Marginals | None
+    ) -> Picks:
         """Draw until the weights are sound and no one path decides a variance, keeping `num` survivors."""
         xs, log_weights, marks, tally, _ = picks
         fresh, leverage, wanted = 0, -math.inf, max(_WANTED_SIZE, _WANTED_SHARE * num)
@@ -62,29 +78,45 @@ class Sampler(Drawer):
             leverage, fresh = max(leverage, float((log_weights + outlyingness.log())[fresh:].max())), num
             level = log_weights.new_full((num,), tally.log_likelihood)
             total = tally.log_likelihood + math.log(tally.drawn)
-            is_steady = leverage - total <= math.log(max(_MOST_LEVERAGE, _LEVERAGE_PATHS / num))
-            is_steady |= tally.drawn >= _MOST_FOR_LEVERAGE * num
+            is_steady = leverage - total <= math.log(most_leverage) or tally.drawn >= _MOST_FOR_LEVERAGE * num
             if is_steady and tally.drawn >= LEAST_PATHS and tally.is_worth(wanted):
                 return Picks(xs, level, marks, tally)
-            model = group if len(group.data) == 1 else group.select(row)
             if tally.drawn >= budget:
                 is_enough = tally.is_worth(max(_LEAST_SIZE, _LEAST_SHARE * num), _MOST_SHARE)
                 return Picks(xs, level, marks, tally, None if is_enough else self.refusal(model, tally))
             count = min(_missing(tally, wanted), max(self.at_once, num), budget - tally.drawn)
-            (more,) = self.draw(model, count)
+            (more,) = self.draw(model, count, split)
             log_weights = torch.cat([level + math.log(tally.drawn / num), more.log_weights])
             xs, marks, tally = torch.cat([xs, more.xs], 1), torch.cat([marks, more.marks]), tally + more.tally
 
-    def _outlyingness(self, xs: Tensor, shares: Tensor) -> Tensor:
-        """Each path's largest squared distance in sds, at a few times. An exact value has no spread."""
+    def _leverage(self, picks: Picks, num: int) -> _Leverage:
+        shares = normalised(picks.log_weights)
+        outlyingness = self._outlyingness(picks.xs, shares)
+        is_far = bool(shares @ (outlyingness * (outlyingness > _FAR_SDS**2)) > _FAR_SHARE)
+        allowed = max(_MOST_LEVERAGE, _LEVERAGE_PATHS / num) / (_STRICTER if is_far else 1)
+        return _Leverage(float((shares * outlyingness).max()), allowed, is_far)
+
+    @cached_property
+    def _watched(self) -> list[int]:
+        """A few of the kept times, by their place among those. An exact value has no spread."""
         evidence = self.model.evidence
         may_be_exact = evidence.observation is not None and evidence.observation.may_be_exact
         observed = set(evidence.nodes if may_be_exact else ())
         slots = [slot for slot, node in enumerate(self.keep) if node not in observed]
+        return slots[:: math.ceil(len(self.keep) / _WATCHED_TIMES)]
+
+    def _outlyingness(self, xs: Tensor, shares: Tensor) -> Tensor:
+        """Each path's largest squared distance in sds."""
         largest = torch.zeros_like(shares)
-        for slot in slots[:: math.ceil(len(self.keep) / _WATCHED_TIMES)] if shares.any() else ():
+        for slot in self._watched if shares.any() else ():
             largest = torch.maximum(largest, distances(xs[slot].double(), shares))
         return largest
+
+    def _marginals(self, picks: Picks) -> Marginals:
+        shares, xs = normalised(picks.log_weights), picks.xs[self._watched].double()
+        means = shares @ xs
+        moments = zip(means, shares @ (xs - means[:, None]).square())
+        return dict(zip((self.keep[slot] for slot in self._watched), moments))
 
     def refusal(self, model: Model, tally: Tally) -> Exception:
         evidence = model.evidence

@@ -13,6 +13,7 @@ from .resampling import resampled
 
 Observer = Callable[[int, Particles], Particles | None]
 RESAMPLE_BELOW = 0.5  # The usual share of effective particles at which to resample.
+EVERY_TIME = 2.0  # A share that is never reached, so that every step with a twist resamples.
 
 
 def step(

@@ -12,12 +12,12 @@ from .._proposals.sigma_points import Belief
 from .._proposals.smoother import SeriesGuide
 from .._sde.chain import START
 from .._smc.protocols import Particles
+from .._smc.step import EVERY_TIME
 from .._smc.tempering import tempered
 from .._smc.weights import effective_size, normalised
 from .regression import Plateau, Trainer
 from .trace import UPDATES, Trace, learn
 
-EVERY_TIME = 2.0  # A share of effective particles that is never reached, so that every datum resamples.
 SMOOTH = 0.15  # The relative variance of an interval's weights, below which a network has little to add.
 _LEAST_SHARE = 0.03  # Of the paths, that are made to count in each interval.
 _PATIENCE = 3

@@ -14,8 +14,9 @@ from .._proposals.smoother import SeriesGuide
 from .._sde.chain import START
 from .._smc.genealogy import Bottleneck, Families
 from .._smc.protocols import Particles
+from .._smc.step import EVERY_TIME
 from .._smc.weights import log_mean, normalised
-from .intervals import EVERY_TIME, Intervals
+from .intervals import Intervals
 
 _MOST_STEPS = 2000  # Of a long series, that are enough to judge its guide.
 _STRAY_SDS = 6.0  # A path this far from the reference is outside the guide's mode.

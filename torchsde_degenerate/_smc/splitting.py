@@ -1,0 +1,47 @@
+"""Splitting the paths that stray far from the conditioned law, where a few of them make up a variance."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .protocols import Particles, Proposal, StepLaw
+
+_OUTLYING = 16  # A path gets one copy for this much squared distance in sds,
+_MOST_COPIES = 30  # up to this many.
+_MOST_ADDED = 0.1  # The new copies at one time, as a share of the particles.
+
+Marginals = Mapping[int, tuple[Tensor, Tensor]]  # By grid point: the state's mean and variances.
+
+
+class Splitting:
+    """A proposal for one group of particles, and an observer of their run, which must always resample.
+
+    Its twist cancels the weights, so the number of a path's copies depends on its states alone.
+    """
+
+    def __init__(self, proposal: Proposal, marginals: Marginals) -> None:
+        self.proposal, self.marginals = proposal, marginals
+        self._copies: Tensor | None = None  # That each particle has earned so far.
+
+    def law(self, k: int, particles: Particles, transition: Any) -> StepLaw:
+        return self.proposal.law(k, particles, transition)
+
+    def log_twist(self, k: int, particles: Particles, transition: Any) -> Tensor | None:
+        if k not in self.marginals:
+            return None
+        (mean, variances), is_alive = self.marginals[k], particles.log_weights > -math.inf
+        distances = ((particles.x - mean).square() / torch.where(variances > 0, variances, math.inf)).amax(1)
+        earlier = torch.ones_like(distances) if self._copies is None else self._copies
+        added = ((distances / _OUTLYING).clamp_max(_MOST_COPIES) / earlier - 1).clamp_min(0) * is_alive
+        copies = 1 + added * (_MOST_ADDED / added.mean()).clamp_max(1)
+        self._copies = earlier * copies
+        return torch.where(is_alive, copies.log() - particles.log_weights, 0)
+
+    def __call__(self, k: int, particles: Particles) -> None:
+        if self._copies is not None and particles.ancestors is not None:
+            self._copies = self._copies[particles.ancestors]
