@@ -152,4 +152,4 @@ class OpenEndedLaw(DefensiveLaw):
         is_free = uniform(odds.shape, odds, generator) < odds.sigmoid()
         noise, log_ratio, _ = law.at(torch.where(is_free[:, None], law.whiten(xi - law.mean), xi))
         log_mixture = logsigmoid(-odds).logaddexp(logsigmoid(odds) + log_ratio)
-        return Draw(noise, log_ratio - log_mixture, {_FREE_ODDS: odds + log_ratio.detach()})
+        return Draw(noise, log_ratio - log_mixture, {_FREE_ODDS: (odds + log_ratio).detach()})

@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from .._base.calculus import zeroed
+from .._conditions.event import Event
 from .._conditions.evidence import Evidence, Given
+from .._conditions.likelihood import Likelihood
 from .._sde.chain import START, EulerChain
 from .._sde.dynamics import Dynamics, few_threads, simulating
 from .._smc.protocols import Condition, Particles
@@ -161,7 +163,11 @@ class Model:
 
     def prepared(self, y: Tensor, shares: Shares | None = None) -> tuple[Given, ControlledProposal]:
         given = self.evidence.given(y)
-        return given, self.proposal(y, given, shares)
+        proposal = self.proposal(y, given, shares)
+        sharp = [term for term in given.terms if isinstance(term, Event | Likelihood)]
+        if sharp and not (self.evidence.is_series or given.landings):
+            proposal.last_potential = sharp[0].log_potential
+        return given, proposal
 
     def start_inputs(self, scorer: ControlNetwork, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """The features of `scorer` for starts `x`, and the guide's log p(y | x)."""

@@ -150,9 +150,8 @@ class ControlNetwork(nn.Module):
 
     def body(self, features: Tensor) -> Tensor:
         """`(N, d + reshaping)`, before scaling."""
-        inputs = features.to(
-            (self.layers[0].weight if self.own is None else next(self.parameters(), features)).dtype
-        )
+        like = self.layers.get_parameter("0.weight") if self.own is None else next(self.parameters(), features)
+        inputs = features.to(like.dtype)
         if self.channels is not None:
             shifts, scales = self.channels(inputs[:, :3], self._of_channels(inputs)).unbind(2)
             return torch.cat([_COUPLING * self.layers(inputs) + shifts, scales], 1).to(features.dtype)

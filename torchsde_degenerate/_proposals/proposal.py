@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from .._conditions.route import REACHED_AT
 from .._sde.chain import START, EulerTransition
 from .._smc.laws import GaussianLaw
 from .._smc.protocols import EXPLORATORY, Condition, Draw, Particles, StepLaw
+from .candidates import CandidateLaw
 from .control import Control, ControlledLaw
 from .defensive import Shares, Stretch, slow_waves
 from .starts import Source, StartLaw
@@ -46,6 +47,7 @@ class ControlledProposal:
         stretches: The defensive stretch that each step belongs to, if any.
         twist_floor: The share of the resampled particles that is chosen without regard to the twist.
         rests: Nothing is left to steer for once a path has met `reach`.
+        last_potential: By which the last step is chosen among candidates.
     """
 
     control: Control
@@ -55,6 +57,7 @@ class ControlledProposal:
     twist_floor: float = 0.0
     rests: bool = False
     heat: float = 1.0
+    last_potential: Callable[[Tensor], Tensor] | None = None
 
     def law(self, k: int, particles: Particles, transition: Any) -> StepLaw:
         if k == START:
@@ -65,6 +68,8 @@ class ControlledProposal:
         controlled.transition = transition
         cooled = controlled if self.heat == 1 else GaussianLaw(controlled.mean / self.heat, controlled.scales)
         law = self.stretches[k].law(cooled, k, particles.memory) if k in self.stretches else cooled
+        if self.last_potential is not None and k + 1 == self.control.chain.dynamics.K:
+            return CandidateLaw(law, controlled, transition, self.last_potential)
         return law if self.heat == 1 else HeatedLaw(law, self.heat, controlled)
 
     def log_twist(self, k: int, particles: Particles, transition: Any) -> Tensor | None:

@@ -12,6 +12,7 @@ import math
 import torch
 from torch import Tensor
 
+from .._proposals.candidates import CandidateLaw
 from .._proposals.control import scale_scores
 from .._proposals.defensive import COMPONENT, CONTROLLED, Shares
 from .._proposals.model import Model
@@ -66,7 +67,7 @@ class Trace:
             if self.reshapes and not self.condition.dictates(k):
                 scores = scale_scores(law.whiten(surprise), law.reshaping.shape[1])
                 self.surprise[k, :, d:] = scores.clamp_max(_LARGEST_SCORE)
-        if not self.condition.dictates(k):
+        if not self.condition.dictates(k) and not isinstance(particles.law, CandidateLaw):
             self.is_centred[k] = particles.memory.get(COMPONENT, CONTROLLED) <= CONTROLLED
 
 
