@@ -150,7 +150,8 @@ class ControlNetwork(nn.Module):
 
     def body(self, features: Tensor) -> Tensor:
         """`(N, d + reshaping)`, before scaling."""
-        like = self.layers.get_parameter("0.weight") if self.own is None else next(self.parameters(), features)
+        is_ours = self.own is None
+        like = self.layers.get_parameter("0.weight") if is_ours else next(self.parameters(), features)
         inputs = features.to(like.dtype)
         if self.channels is not None:
             shifts, scales = self.channels(inputs[:, :3], self._of_channels(inputs)).unbind(2)
