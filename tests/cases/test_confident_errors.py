@@ -34,8 +34,10 @@ def test_a_square_root_diffusion_near_zero(y, log_p):
 
 def test_noise_that_stops_at_a_level():
     sde = SDE(lambda t, x: 0 * x, lambda t, x: (x < 1).to(x))
-    ends = assert_right(quick_fit(sde, y=1.05), 1.05, 0.268)
+    bridge = quick_fit(sde, y=1.05)
+    ends = assert_right(bridge, 1.05, 0.268)
     assert_close(ends, torch.full_like(ends, 1.05))
+    assert bridge.sample(None, 4000, resample=False).ess > 0.15  # Paths may linger near y for many steps.
 
 
 @pytest.mark.parametrize("frequency", [12, 30])

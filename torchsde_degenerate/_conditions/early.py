@@ -24,6 +24,7 @@ from .window import SECANT_STEP, Shape, Window
 _PLAN, _COMMITTED = "early_noise", "has_landed_early"
 
 _LEAST_LANDED, _LEAST_STEPS = 0.3, 6  # That share of the particles, spread over at least that many steps.
+_PATIENCE = 4  # Ψ is overstated this much. Too high a one costs once, but too low a one at every step near y.
 
 
 class EarlyLanding(Landing):
@@ -51,7 +52,7 @@ class EarlyLanding(Landing):
         going_on = law.sample(generator)
         if k < window.last:
             spread = self.shape.unit * math.sqrt(2 * math.pi * (window.last - k))
-            odds = log_weight.detach() + spread.log().sum()
+            odds = log_weight.detach() + spread.log().sum() - math.log(_PATIENCE)
             odds = torch.maximum(odds, self._least_odds(particles, log_weight))
             lands = uniform(odds.shape, odds, generator) < odds.sigmoid()
             log_chance = torch.nn.functional.logsigmoid(torch.where(lands, odds, -odds))
