@@ -137,8 +137,8 @@ class Own(nn.Module):
 
 @pytest.mark.parametrize("y", [None, -1.0])
 def test_ctrl_c_keeps_what_ones_own_network_learned(y):
-    bridge = fit(bistable(), 0.5, TS, whole, y=y, network=Own(interrupt_at=301))
-    assert len(bridge.losses) == 300
+    bridge = fit(bistable(), 0.5, TS, whole, y=y, network=Own(interrupt_at=201))
+    assert len(bridge.losses) == 200
     assert_law(bridge.sample(-1.0, 4000), 10, *on_grid(bistable(), 0.5, TS, 10, y=-1.0))
 
 

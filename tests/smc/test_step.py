@@ -9,14 +9,17 @@ from hypothesis import strategies as st
 
 from tests.helpers import TS, bistable, log_normal, rng
 from torchsde_degenerate._base.linalg import cholesky_pair
+from torchsde_degenerate._proposals.candidates import CandidateLaw
+from torchsde_degenerate._proposals.defensive import Shares, Stretch
 from torchsde_degenerate._proposals.starts import Source, StartLaw
 from torchsde_degenerate._sde.chain import START, EulerChain
 from torchsde_degenerate._sde.dynamics import Dynamics
 from torchsde_degenerate._sde.start import Start
 from torchsde_degenerate._smc.genealogy import Families, History
-from torchsde_degenerate._smc.laws import FullScale, GaussianLaw, LowRankScale, TriangularScale
+from torchsde_degenerate._smc.laws import FullScale, GaussianLaw, LowRankScale, MixedScale, TriangularScale
 from torchsde_degenerate._smc.protocols import Condition
-from torchsde_degenerate._smc.step import run, unborn
+from torchsde_degenerate._smc.splitting import Splitting
+from torchsde_degenerate._smc.step import EVERY_TIME, run, unborn
 from torchsde_degenerate._smc.weights import log_mean
 
 GRID, DATA, NOISE = TS[:11], {3: 0.9, 6: 0.1, 10: -0.4}, 0.4
@@ -93,6 +96,45 @@ def test_bad_proposals_and_twists_leave_the_likelihood_unbiased_and_the_law_righ
     assert_mean((log_weights.exp() * xs**2).mean(1), by_grid(sde, lambda x: x**2))
 
 
+class Choosy(Bad):
+    """Picks each step among candidates, by a potential that has nothing to do with the data."""
+
+    def law(self, k, particles, transition):
+        law = super().law(k, particles, transition)
+        return law if k == START else CandidateLaw(law, law, transition, lambda x: (4 * x[:, 0]).sin() / 2)
+
+
+class Mixed(Bad):
+    """Has free paths among its own, on steps that outlast the run."""
+
+    def law(self, k, particles, transition):
+        law = super().law(k, particles, transition)
+        return (
+            law if k == START else Stretch(range(20), Shares(0.3), None, True).law(law, k, particles.memory)
+        )
+
+
+@pytest.mark.parametrize("proposal", [Choosy(0.1, 1.2, 0.7), Mixed(-0.4, 0.7, 0)])
+@torch.no_grad()
+def test_laws_that_wrap_another_leave_the_answer_unbiased(proposal):
+    sde = bistable()
+    log_weights, xs, _, _ = sampled(sde, proposal, 0.5)
+    assert_mean(log_mean(log_weights).exp(), by_grid(sde))
+    assert_mean((log_weights.exp() * xs**2).mean(1), by_grid(sde, lambda x: x**2))
+
+
+@torch.no_grad()
+def test_splitting_around_the_wrong_marginals_leaves_the_answer_unbiased():
+    sde, generator, sums = bistable(), rng(), []
+    wrong = dict.fromkeys([2, 4, 7], (torch.tensor([1.0]), torch.tensor([0.02])))
+    for _ in range(150):
+        splitting, history = Splitting(Bad(0.1, 1.2, 0), wrong), History([2], torch.float64)
+        first, steps, observers = unborn(1, 200, torch.device("cpu")), range(START, 10), [splitting, history]
+        last = run(chain_of(sde), Seen(), splitting, steps, first, generator, observers, EVERY_TIME)
+        sums.append((last.log_weights.exp() * history.paths().flatten() ** 2).mean())
+    assert_mean(torch.stack(sums), by_grid(sde, lambda x: x**2))
+
+
 @pytest.mark.parametrize("resample_below", [0, 2])
 def test_the_step_carries_gradients(resample_below):
     rate = torch.tensor(3.0, dtype=torch.float64, requires_grad=True)
@@ -112,7 +154,9 @@ def test_one_run_tells_the_variance_of_its_likelihood(resample_below):
 
 
 @settings(max_examples=15)
-@given(d=st.integers(2, 5), seed=st.integers(0, 99), kind=st.sampled_from(["full", "low", "triangular"]))
+@given(
+    d=st.integers(2, 5), seed=st.integers(0, 99), kind=st.sampled_from(["full", "low", "mixed", "triangle"])
+)
 def test_a_law_has_the_density_that_it_claims(d, seed, kind):
     def draw(*shape):
         return torch.randn(shape, generator=generator, dtype=torch.float64)
@@ -125,6 +169,9 @@ def test_a_law_has_the_density_that_it_claims(d, seed, kind):
     elif kind == "low":
         along, factor = torch.nn.functional.normalize(draw(num, 1, d), dim=2), draw(num, 1, 1).exp()
         scale = LowRankScale(along, (1 - factor) * along, along / factor, factor.log().flatten())
+    elif kind == "mixed":
+        triangle, matrix = eye[1:, 1:] + 0.2 * draw(num, d - 1, d - 1).tril(), eye + 0.2 * draw(1, d, d)
+        scale = MixedScale(triangle, matrix, matrix.inverse(), (triangle.det() * matrix.det()).abs().log())
     else:
         scale = TriangularScale(draw(num, d), draw(num, d * (d - 1) // 2))
     law = GaussianLaw(draw(num, d), [scale])

@@ -20,7 +20,7 @@ def matvec(matrix: Tensor, v: Tensor) -> Tensor:
         for j in range(1, matrix.shape[2]):
             result = torch.addcmul(result, matrix[..., j], v[:, j : j + 1])
         return result
-    return torch.bmm(matrix, v.unsqueeze(2)).squeeze(2)
+    return torch.bmm(v.unsqueeze(1), matrix.mT).squeeze(1)  # With a column instead, MKL is ten times slower.
 
 
 def row_sums(values: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from .._proposals.defensive import Shares
 from .._proposals.forecast import ForecastGuide, Tables
 from .._proposals.model import Model
 from .._proposals.network import ControlNetwork
+from .._proposals.refinement import Refiner
 from .._sde.chain import EulerChain
 from .._sde.dynamics import Dynamics, simulating
 from .._sde.start import Start
@@ -147,6 +148,8 @@ def _pack(model: Model) -> tuple[dict[str, Any], Tensors]:
             config[name] = {key: network.config[key] for key in _NETWORK}
         if isinstance(network, nn.Module):
             tensors |= {f"{name}.{key}": value for key, value in network.state_dict().items()}
+    if model.refiner is not None:
+        tensors |= {f"refiner.{key}": value for key, value in model.refiner.state_dict().items()}
     return config, tensors
 
 
@@ -189,7 +192,13 @@ def _unpack(config: Mapping[str, Any], tensors: Tensors, code: Mapping[str, Any]
     if not config["is_smoothed"] or evidence.is_series:
         return model
     with model.running():
-        return model.aimed(model.data)
+        return model.aimed(model.data, _refiner(tensors, chain.dynamics.n))
+
+
+def _refiner(tensors: Tensors, n: int) -> Refiner | None:
+    if (channels := tensors.get("refiner.channels")) is None:
+        return None
+    return _network({}, tensors, "refiner", Refiner(n, channels.to("meta"))).requires_grad_(False)
 
 
 def _network(config: Mapping[str, Any], tensors: Tensors, name: str, own: Any) -> Any:

@@ -13,9 +13,7 @@ import torch
 from torch import Tensor
 
 from .._base.calculus import zeroed
-from .._conditions.event import Event
 from .._conditions.evidence import Evidence, Given
-from .._conditions.likelihood import Likelihood
 from .._sde.chain import START, EulerChain
 from .._sde.dynamics import Dynamics, few_threads, simulating
 from .._smc.protocols import Condition, Particles
@@ -25,6 +23,7 @@ from .defensive import Shares
 from .forecast import ForecastGuide
 from .network import ControlNetwork
 from .proposal import ControlledProposal, defensive_stretches, open_ended_stretches
+from .refinement import RefinedGuide, Refiner, refined
 from .smoother import SeriesGuide
 from .smoother_end import EndGuide, fit_end_guide
 from .starts import Source, fit_source, linearised_source
@@ -84,6 +83,10 @@ class Model:
         """Whether its guide is made for given data, and so must be fitted again for any others."""
         return self.evidence.is_series or isinstance(self.control.guide, EndGuide)
 
+    @property
+    def refiner(self) -> Refiner | None:
+        return self.control.guide.refiner if isinstance(self.control.guide, RefinedGuide) else None
+
     def code(self) -> dict[str, Any]:
         """The user's own objects, under the names by which they are passed again."""
         observation, route, network = self.evidence.observation, self.evidence.route, self.control.network
@@ -110,11 +113,11 @@ class Model:
             control = replace(control, guide=control.guide.select(rows))
         return replace(self, control=control, y=None if self.y is None else self.y[rows])
 
-    def aimed(self, y: Tensor) -> Model:
-        """With an `EndGuide` fitted to `y`."""
+    def aimed(self, y: Tensor, refiner: Refiner | None = None) -> Model:
+        """With an `EndGuide` fitted to `y`, and corrected by a `refiner` that was trained for that y."""
         if (guide := fit_end_guide(self.evidence, y)) is None:
             raise ValueError("The SDE blows up on its way to y. Use a finer grid, and check the units of y.")
-        return replace(self.steered(guide=guide), y=y)
+        return replace(self.steered(guide=guide if refiner is None else refined(guide, refiner)), y=y)
 
     def steered(self, **changes: Any) -> Model:
         """With those fields of its control replaced."""
@@ -164,9 +167,7 @@ class Model:
     def prepared(self, y: Tensor, shares: Shares | None = None) -> tuple[Given, ControlledProposal]:
         given = self.evidence.given(y)
         proposal = self.proposal(y, given, shares)
-        sharp = [term for term in given.terms if isinstance(term, Event | Likelihood)]
-        if sharp and not (self.evidence.is_series or given.landings):
-            proposal.last_potential = sharp[0].log_potential
+        proposal.last_potential = None if self.evidence.is_series else given.sharp_potential
         return given, proposal
 
     def start_inputs(self, scorer: ControlNetwork, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:

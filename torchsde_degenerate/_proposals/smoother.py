@@ -22,12 +22,13 @@ from .._base.linalg import cholesky_pair, identity_like, log_diagonal, matvec, r
 from .._sde.chain import EulerTransition
 from .._sde.dynamics import Dynamics
 from .._sde.noise import Dense, Sigma
-from .._smc.laws import FullScale, LowRankScale
+from .._smc.laws import FullScale, LowRankScale, Scale
 from .guide import Advice
 from .sites import Factor
 
 _NOISE_RATIOS = 0.1, 10.0  # How far a particle's own σ may say that later noise differs from the usual.
 _SMALL_SIGMA = 16  # Entries, up to which a product and a sum are faster than a batched matrix product.
+_LARGE_SIDE = 16  # From which a product for each path is faster than the copies that one large product needs.
 
 
 class Twists(NamedTuple):
@@ -64,6 +65,7 @@ class SeriesGuide:
             inputs = x.new_zeros(len(x), self.num_inputs) if with_inputs else None
             same = LowRankScale(nothing, nothing, nothing, x.new_zeros(1))
             return Advice(x.new_zeros(len(x), transition.d), same, inputs, 1e-30)
+        scale: Scale
         if self.is_additive and transition.h == self.dynamics.hs[k]:
             level, gain, *parts = self._shared[k]
             shift, scale = _affine(level, gain, transition.mean), FullScale(*parts)
@@ -121,7 +123,7 @@ class SeriesGuide:
     def _following(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.twists.eta[1:], self.twists.J[1:], self.twists.mean[1:]
 
-    def _own(self, k: int, transition: EulerTransition) -> tuple[Tensor, FullScale]:
+    def _own(self, k: int, transition: EulerTransition) -> tuple[Tensor, Scale]:
         """With each particle's own σ. Where that is stronger than usual, so is the later noise."""
         twists, sigma, h = self.twists, transition.sigma, transition.h
         J, groups = twists.J[k + 1], twists.J.shape[1]
@@ -167,6 +169,8 @@ def sandwiched(sigma: Sigma, J: Tensor) -> Tensor:
     if isinstance(sigma, Dense) and len(J) == 1 and sigma.g[0].numel() <= _SMALL_SIGMA:
         g = sigma.g
         return (g[..., None] * sigma.left(J)[:, :, None]).sum(1)
+    if isinstance(sigma, Dense) and min(sigma.g.shape[1:]) >= _LARGE_SIDE:
+        return sigma.g.mT @ (J.expand(max(len(J), len(sigma.g)), -1, -1) @ sigma.g)
     return sigma.left(sigma.left(J).mT)
 
 

@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 from .._base.calculus import zeroed
-from .._base.linalg import identity_like, matvec
+from .._base.linalg import identity_like, log_diagonal, matvec, row_sums
 from .._conditions.evidence import Evidence
 from .._sde.chain import EulerTransition
-from .._smc.laws import FullScale
+from .._sde.noise import Sigma
+from .._smc.laws import Scale
 from .scans import shrinkage, symmetric
 from .sigma_points import RADIUS, Belief
 from .smoother import SeriesGuide, Twists, posterior_scale, sandwiched
@@ -40,7 +41,7 @@ class EndGuide(SeriesGuide):
         taus = torch.minimum(left * (1 - left / len(F)), most)  # Far from the end, it is as it usually is.
         return taus.tolist(), symmetric(shrinkage(J, -taus[:, None, None, None] * F @ F.mT) @ J)
 
-    def _own(self, k: int, transition: EulerTransition) -> tuple[Tensor, FullScale]:
+    def _own(self, k: int, transition: EulerTransition) -> tuple[Tensor, Scale]:
         twists, sigma, h, count = self.twists, transition.sigma, transition.h, len(transition.x)
         taus, Js = self._without_noise
         J, eta, mean = (
@@ -56,24 +57,38 @@ class EndGuide(SeriesGuide):
         pull = zeroed(pull[..., 0]) + math.sqrt(h) * sigma.adjoint(eta.expand(count, -1))
         return matvec(scale.matrix, matvec(scale.matrix.mT, pull)), scale
 
+    def last_score(self, transition: EulerTransition) -> Tensor:
+        """For one y: the log of the last twist's mean over the last step, with each particle's own σ."""
+        mean, J, eta = (table[-1] for table in (self.twists.mean, self.twists.J, self.twists.eta))
+        gaps, curvature = transition.mean - mean, transition.h * sandwiched(transition.sigma, J)
+        slope = eta - gaps @ J[0]
+        root = torch.linalg.cholesky_ex(curvature + identity_like(curvature)).L
+        pull = math.sqrt(transition.h) * transition.sigma.adjoint(slope)
+        gain = torch.linalg.solve_triangular(root, pull[..., None], upper=False).square().sum((1, 2))
+        return (row_sums(gaps * (eta + slope)) + gain) / 2 - log_diagonal(root)
+
 
 class EndSmoother(Smoother):
     _pulled: tuple[Tensor, Tensor] | None = None
     _varies = False  # Whether σ depends on the state.
 
-    def fit(self, *args: Any, **kwargs: Any) -> SeriesGuide | None:
+    def fit(self, *args: Any, **kwargs: Any) -> EndGuide | None:
         if (guide := super().fit(*args, **kwargs)) is None:
             return None
         return EndGuide(guide.dynamics, guide.nodes, not self._varies, guide.twists, guide.factors)
 
+    def _at(self, k: int, x: Tensor) -> tuple[Tensor, Sigma]:
+        """In the user's dtype. Widening 2n copies of a dense σ would take longer than computing them."""
+        return self.chain.at(k, x.to(self.chain.dynamics.like))
+
     def _coefficients(self, k: int, points: Tensor) -> tuple[Tensor, Tensor]:
         """σ only at the centre of each set of points, so that no table grows like n³."""
-        b, sigma = self.chain.at(k, points.flatten(0, -2))
+        b, sigma = self._at(k, points.flatten(0, -2))
         values = sigma.values()
         self._varies |= not (values == values[:1]).all()
         centres = torch.arange(0, len(b), points.shape[-2], device=b.device)
         matrix = zeroed(sigma.select(centres).left(identity_like(points)[None])).expand(len(centres), -1, -1)
-        return b.view_as(points), matrix.reshape(*points.shape[:-2], 1, *matrix.shape[1:])
+        return b.to(points).view_as(points), matrix.reshape(*points.shape[:-2], 1, *matrix.shape[1:])
 
     def _all_coefficients(self, points: Tensor) -> tuple[Tensor, Tensor]:
         b, sigma = zip(*(self._coefficients(k, some) for k, some in enumerate(points.split(1))))
@@ -94,7 +109,8 @@ class EndSmoother(Smoother):
     def _of_noise(self, k: int, belief: Belief, g: Tensor, used: Tensor) -> tuple[Tensor, ...]:
         """What σ's dependence on the state adds to the slope of step k, and to the potential at node k."""
         around = self._points(Belief(*(part[k] for part in belief)))
-        sigma = self.chain.at(k, around.points.flatten(0, 1))[1]
+        sigma = self._at(k, around.points.flatten(0, 1))[1]
+        g, used = g.to(self.chain.dynamics.like), used.to(self.chain.dynamics.like)
         Fs = sigma.left(identity_like(used)[None]) if self.chain.dynamics.diagonal else sigma.matrix()
         Fs = Fs.expand(around.points[..., 0].numel(), -1, -1).unflatten(0, around.points.shape[:2])
         root, (above, below) = self.chain.dynamics.hs[k] ** 0.5, Fs[:, 1:].chunk(2, 1)
@@ -104,7 +120,7 @@ class EndSmoother(Smoother):
         slope = (changes @ noise[:, None])[..., 0] + turns @ F.mT
         eta = turns @ noise - changes.flatten(2) @ (used @ F).flatten(1)[..., None] - slope @ g
         J = 2 * changes.flatten(2) @ (used[:, None] @ changes).flatten(2).mT - turns @ turns.mT
-        in_state = around.in_state
+        in_state, (slope, eta, J) = around.in_state, (part.double() for part in (slope, eta, J))
         return in_state(slope).mT, in_state(eta), symmetric(in_state(in_state(J).mT))
 
 
@@ -117,5 +133,5 @@ def _pull(steps: Any, twists: Twists, smoothed: Belief) -> tuple[Tensor, Tensor]
     return g, symmetric(M @ J - carried @ smoothed.covariance[:-1] @ carried.mT)
 
 
-def fit_end_guide(evidence: Evidence, y: Tensor) -> SeriesGuide | None:
+def fit_end_guide(evidence: Evidence, y: Tensor) -> EndGuide | None:
     return EndSmoother(evidence.chain, evidence.observed, evidence.given(y).sites(), len(y)).fit()

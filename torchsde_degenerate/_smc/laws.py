@@ -75,11 +75,29 @@ class TriangularScale(NamedTuple):
         return torch.stack(solved, 1)
 
 
+class MixedScale(NamedTuple):
+    """S = `matrix` `(1, d, d)` times a lower `triangle` `(N, r, r)` that acts on the first r entries."""
+
+    triangle: Tensor
+    matrix: Tensor
+    inverse: Tensor
+    log_det: Tensor
+
+    def apply(self, v: Tensor) -> Tensor:
+        leading, rest = v.tensor_split([self.triangle.shape[1]], 1)
+        return matvec(self.matrix, torch.cat([matvec(self.triangle, leading), rest], 1))
+
+    def undo(self, v: Tensor) -> Tensor:
+        leading, rest = matvec(self.inverse, v).tensor_split([self.triangle.shape[1]], 1)
+        solved = torch.linalg.solve_triangular(self.triangle, leading[..., None], upper=False)
+        return torch.cat([solved[..., 0], rest], 1)
+
+
 def lower_entries(d: int) -> list[tuple[int, int]]:
     return [(i, j) for i in range(d) for j in range(i)]
 
 
-Scale = FullScale | LowRankScale | TriangularScale
+Scale = FullScale | LowRankScale | TriangularScale | MixedScale
 
 
 class GaussianLaw:

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._base.linalg import identity_like
+
 _BETAS = 0.9, 0.99
 _MEMORY = 0.95  # Of the gradients' second moments, from one update to the next.
 _REFRESH = 20  # Updates between eigenbases. At first they come at each power of two.
@@ -21,7 +23,7 @@ class _Rotated:
 
     def __init__(self, weight: Tensor) -> None:
         self.weight, self.change = weight, torch.zeros_like(weight)
-        self.left, self.right = (torch.eye(size).to(weight) for size in weight.shape)
+        self.left, self.right = (weight.new_ones(size).diag() for size in weight.shape)
         self.moments = [torch.zeros_like(basis) for basis in (self.left, self.right)]
 
     def see(self, gradient: Tensor) -> None:
@@ -41,7 +43,7 @@ class _Rotated:
 def _eigenvectors(moment: Tensor) -> Tensor:
     """The scaling and the ridge keep `eigh` converging, also where there has been no gradient."""
     scaled = (moment / moment.trace()).nan_to_num(0, 0, 0)
-    return torch.linalg.eigh(scaled + 1e-6 * torch.eye(len(moment)).to(moment)).eigenvectors
+    return torch.linalg.eigh(scaled + 1e-6 * identity_like(moment)).eigenvectors
 
 
 class Optimizer:

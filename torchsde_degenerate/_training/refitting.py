@@ -60,7 +60,7 @@ def refreshed(model: Model, parts: list[Part] | None) -> tuple[Model, list[Part]
     if observation is not None and not torch.equal(observation.value(observation.pool.states), observation.g):
         evidence = _on(model.chain, evidence, evidence.nodes)
     if parts is None and model.is_smoothed:
-        return replace(model, evidence=evidence).aimed(model.data), None
+        return replace(model, evidence=evidence).aimed(model.data, model.refiner), None
     if parts is None:
         return _along(replace(model, evidence=evidence), _typical_paths(model)), None
     if evidence is not model.evidence:
@@ -97,7 +97,8 @@ def regridded(model: Model, ts: Any) -> Model:
     chain = EulerChain(Dynamics(old.sde, model.chain.start.example, ts, old.names, old.d), model.chain.start)
     moved = replace(model.steered(chain=chain), evidence=_on(chain, evidence, nodes))
     if not isinstance(model.control.guide, ForecastGuide):
-        return moved.aimed(moved.data) if moved.is_smoothed and not evidence.is_series else moved
+        is_aimed = moved.is_smoothed and not evidence.is_series
+        return moved.aimed(moved.data, moved.refiner if len(ts) > 2 else None) if is_aimed else moved
     xs, right = _typical_paths(model), torch.searchsorted(old.ts, ts).clamp(1, old.K)
     share = ((ts - old.ts[right - 1]) / old.ts.diff()[right - 1]).to(xs)[:, None, None]
     return _along(moved, torch.lerp(xs[right - 1], xs[right], share))

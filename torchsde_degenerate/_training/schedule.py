@@ -15,6 +15,7 @@ from .._proposals.forecast import ForecastGuide
 from .._proposals.model import Model
 from .._proposals.smoother_end import fit_end_guide
 from . import amortised, intervals, series
+from .refining import refine
 from .regression import Trainer
 from .search import search
 from .series import Part
@@ -31,6 +32,7 @@ _GOOD_FOR_ONE, _GOOD_FOR_ALL = 0.4, 0.8  # The ESS that ends training, unless an
 _GOOD_GUIDE = 0.5  # The ESS at which training does not begin.
 _GOOD_AFTER_ALL = 0.9  # Above what a control for all stops at, so that naming y does no worse.
 _MANY_VALUES = 5  # Of noise or of y, from which a system counts as large.
+_COMPARED = 64  # Trial paths, on which σ is compared.
 _LIKELY_OF = 512  # Trial conditions, among which y must be no outlier.
 _WHOLE_PATHS = 0.1  # The ESS of a series without resampling, from which whole paths can be learned from.
 _RARE_ROUTE = 0.03  # The share of that which a route leaves, below which it must be searched for.
@@ -58,6 +60,10 @@ class Schedule:
         is_chosen = any(
             one is not None for one in (self.network, self.trainer.budget, self.target, self.window)
         )
+        # No forecast serves this case, and one costs as much as the smoother.
+        has_smoother = model.y is not None and self._has_many_values(model)
+        if has_smoother and self._has_own_dense_noise and self._for_many_values(model.data):
+            return
         self.trainer.model = model = with_forecast(model, self.trial.xs, self.trainer.generator)
         if not is_chosen and is_exact(self.trainer, self.trial.xs, lambda: self._forward.y):
             self.trainer.model = replace(model, shares=Shares())
@@ -104,12 +110,20 @@ class Schedule:
         is_unfolded = bool(observation.is_affine.all())  # A smoother follows one mode.
         return observation.g.shape[1] >= _MANY_VALUES and is_unfolded and model.dynamics.n <= LARGEST_STATE
 
+    @cached_property
+    def _has_own_dense_noise(self) -> bool:
+        dynamics = self.trainer.model.dynamics
+        return not dynamics.diagonal and not dynamics.is_additive(self.trial.xs[:, :_COMPARED])
+
     def _for_many_values(self, y: Tensor) -> bool:
         """Start from a smoother. Returns whether one could be fitted."""
         trainer, self.target = self.trainer, "projected"
         if (guide := fit_end_guide(trainer.model.evidence, y)) is None:
             return False
         trainer.model = model = trainer.model.steered(guide=guide)
+        may_refine = self._has_own_dense_noise and not trainer.budget
+        if may_refine and refine(trainer, guide, self.wanted or _GOOD_FOR_ONE):
+            return True
         # With a dense σ of its own, a path costs n³ a step, and a network would see too few.
         if guide.is_additive or model.dynamics.diagonal or self.wanted or trainer.budget:
             paths = intervals.around_reference(model)
