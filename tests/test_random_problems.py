@@ -38,6 +38,11 @@ def test_a_y_that_paths_drift_to_after_their_noise_has_vanished(seed, steps):
     assert verdict.outcome == "right", verdict.detail
 
 
+def test_a_large_y_in_a_batch_does_not_loosen_the_roots_of_the_others():
+    verdict = judge(generate("endpoint", 4088), 4088)
+    assert verdict.outcome == "right", verdict.detail
+
+
 def test_the_judge_catches_each_kind_of_error():
     problem = generate("endpoint", 17)
     samples, unit = run(problem, 0, steps=300), problem.sde.unit

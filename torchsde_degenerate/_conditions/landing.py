@@ -176,7 +176,7 @@ class Landing:
             lambda rows, a: self._miss(window, line.select(rows), a),
             log_prior,
             shape.unit,
-            8 * self._rounding(line.y).amax(0),
+            8 * self._rounding(line.y),
             window.observation.eps * line.y.abs(),
             shape.delta,
             shape.radius,

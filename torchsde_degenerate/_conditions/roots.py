@@ -48,8 +48,8 @@ class Solver:
 
     Attributes:
         log_prior: The log density that weighs a point.
-        unit, rounding: For each of the k values: its usual slope, and how much of it rounding may explain.
-        enough: `(N, k)`, the miss that needs no further step.
+        unit: The usual slope of each of the k values.
+        rounding, enough: `(N, k)`, the miss that rounding may explain, and that which needs no further step.
         delta: The step of finite differences.
         radius: Roots closer than this, on the same side of a fold, are one.
         starts: The number of random starts in a search.
@@ -156,7 +156,7 @@ class Solver:
             step = -matvec(inverse, miss)
             length = step.norm(dim=1)
             settled = (miss.abs() <= self.enough[rows]).all(1)
-            stalled = (~better | (length < 1e-12)) & (miss.abs() <= self.rounding).all(1)
+            stalled = (~better | (length < 1e-12)) & (miss.abs() <= self.rounding[rows]).all(1)
             done = (settled | stalled) & (length < _SHORT_STEP)
             if done.any():
                 solved = todo[done]
