@@ -14,13 +14,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._base.linalg import inverse_and_logdet
+from .._base.linalg import inverse_and_logdet, matvec, row_sums
+from .._smc.protocols import Particles
+from .._smc.weights import effective_size, normalised
 from .window import Shape, Window
 
 _QUIET = 0.02  # A step is quiet if it moves the values this much less than a middling one.
 _NEAR = 2.0  # In sds of a middling step.
 _TAIL_SDS = 3.0  # Beyond the stuck values seen, where rarer ones may lie that matter for a rare y.
 _LEAST_SHARE, _LEAST_COUNT = 1e-4, 2  # Of the particles, that must be stuck near y for it to matter.
+# Early landings have failed if they find this many times too little, unless that is this share of the whole.
+_SHORTFALL, _HARMLESS = 3, 0.01
+_WITNESSES = 2.5  # The effective number of paths that must show it.
+_LOG_TAU = math.log(math.tau)
 
 
 class Lead(NamedTuple):
@@ -62,6 +68,36 @@ class Audit:
         )
         if ((miss.amin(0) <= margin) & (miss.amax(0) >= -margin)).all():
             self.needed[window.last] = Lead(3 * (lead.steps if lead else 0) + 2, floor)
+
+    def weigh_quiet(
+        self, last: int, slopes: Tensor, miss: Tensor, particles: Particles, committed: Tensor, gains: Tensor
+    ) -> None:
+        """Ask for a lower floor if quiet noise decides the values, as after a drift has erased the past.
+
+        The paths whose last step is quiet, but not silent, are weighed twice: as landed early, which the
+        `committed` were, and by the density of that step. `gains` are what a landing now adds to the others.
+        """
+        lead = self.leads[last]
+        strengths = strength(slopes, lead.floor)
+        if not (is_quiet := (strengths > 0) & (strengths < 1)).any():
+            return
+        inverse, logdet = inverse_and_logdet(slopes @ slopes.mT)
+        log_density = -0.5 * (row_sums(miss * matvec(inverse, miss)) + logdet + miss.shape[1] * _LOG_TAU)
+
+        def where(mask: Tensor, gain: Tensor | float) -> Tensor:
+            total = particles.log_weights + gain
+            return total.masked_fill(~(mask & total.isfinite()), -math.inf).view(particles.groups, -1)
+
+        direct = where(is_quiet & ~committed, log_density)
+        early, landed, waiting = (
+            where(*pair).logsumexp(1)
+            for pair in ((is_quiet & committed, 0), (committed, 0), (~committed, gains))
+        )
+        noticed = (early + math.log(_SHORTFALL)).logaddexp(landed.logaddexp(waiting) + math.log(_HARMLESS))
+        if (is_lost := (direct.logsumexp(1) > noticed) & (effective_size(direct) >= _WITNESSES)).any():
+            counts = normalised(direct[is_lost]) > _HARMLESS / direct.shape[1]
+            least = strengths.view_as(direct)[is_lost][counts].min()
+            self.needed.setdefault(last, lead._replace(floor=lead.floor * least / 2))
 
 
 def _floor(slopes: Tensor, usual: Tensor) -> Tensor:

@@ -42,8 +42,8 @@ class EarlyLanding(Landing):
         committed = plan[:, 0] != 0 if k == self.steps[0] else memory[_COMMITTED]
 
         zero = self.y.new_zeros(num, window.d)
-        frame = self._frame(self._own_slopes(transition, zero, SECANT_STEP), self.shape.frame)
-        frame = torch.nn.functional.pad(frame, (0, window.size - window.d))
+        slopes = self._own_slopes(transition, zero, SECANT_STEP)
+        frame = torch.nn.functional.pad(self._frame(slopes, self.shape.frame), (0, window.size - window.d))
         free, log_free = self._prior_across(frame, num, generator)
         y = self._per_particle(num).masked_fill(committed[:, None], math.nan)  # They need no other root.
         noise, log_weight, landed = self._land(window, Line(transition, free, frame, y), None, generator)
@@ -59,6 +59,9 @@ class EarlyLanding(Landing):
             log_weight = torch.where(lands, log_weight, going_on.log_ratio) - log_chance
         else:
             lands = ~committed
+            with torch.no_grad():
+                miss = window.ends(transition, zero) - self._per_particle(num)
+                self.audit.weigh_quiet(window.last, slopes, miss, particles, committed, log_weight)
         plan = torch.where(lands[:, None], noise, plan)
         changed = going_on.memory | {
             _PLAN: plan[:, window.d :],

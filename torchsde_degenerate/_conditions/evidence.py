@@ -134,7 +134,8 @@ class Evidence:
         for landing in given.landings:
             window, room = landing.window, landing.window.first - floor
             if (lead := given.audit.needed.get(window.last)) is not None:
-                if window.first in (START, floor) or window.first < window.last or landing.steps[0] == floor:
+                has_room = landing.steps[0] > floor or lead.steps == window.first - landing.steps[0]
+                if window.first in (START, floor) or window.first < window.last or not has_room:
                     raise ValueError(
                         f"Some paths come to the exact value at t = {self.time(window.targets[-1].node)} "
                         "after their noise has vanished, so they cannot be steered onto it. Give it a small "

@@ -32,10 +32,11 @@ class CandidateLaw:
     log_potential: Callable[[Tensor], Tensor]
 
     def sample(self, generator: torch.Generator | None) -> Draw:
-        kept, score = self._scored(generator)
+        # If the first is undefined it wins, so that the step reports that as often as without candidates.
+        kept, score = self._scored(generator, _EXTREME)
         total = score
         for _ in range(_CANDIDATES - 1):
-            new, new_score = self._scored(generator)
+            new, new_score = self._scored(generator, -_EXTREME)
             total = total.logaddexp(new_score)
             wins = uniform(total.shape, total, generator) < (new_score - total).exp()
             memory = {name: _chosen(wins, value, kept.memory[name]) for name, value in new.memory.items()}
@@ -46,12 +47,11 @@ class CandidateLaw:
     def sample_across(self, frame: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
         return self.law.sample_across(frame, generator)
 
-    def _scored(self, generator: torch.Generator | None) -> tuple[Draw, Tensor]:
+    def _scored(self, generator: torch.Generator | None, if_undefined: float) -> tuple[Draw, Tensor]:
         draw = self.law.sample(generator)
         with torch.no_grad():
             score = self.log_potential(self.transition.next(draw.noise)) + draw.log_ratio
-        # An undefined one wins, so that the step sees it and reports it.
-        return draw, score.nan_to_num(_EXTREME, _EXTREME, -_EXTREME)
+        return draw, score.nan_to_num(if_undefined, if_undefined, -_EXTREME)
 
 
 def _chosen(wins: Tensor, new: Any, old: Any) -> Tensor:

@@ -1,8 +1,9 @@
 """A mixture over whole stretches of a path, which bounds the weights where the control was never trained.
 
 A few particles follow the SDE itself. A few more follow the control with the slowest waves of their noise
-amplified, or with one kick in a late step, and so try other routes. Every particle is weighted against the
-mixture of them all. Where a landing may end a path at any step, the mixture is kept up step by step instead.
+amplified, or with one kick in a late step, and so try other routes. Delayed ones follow the SDE up to a
+random step, and so try other times. Every particle is weighted against the mixture of them all. Where a
+landing may end a path at any step, the mixture is kept up step by step instead.
 """
 
 from __future__ import annotations
@@ -25,9 +26,10 @@ PUSHES = "pushes"  # What is added to its noise along each slow wave.
 LOG_RATIO = "log_ratio"  # Of the SDE's density to the control's, so far.
 _ON_WAVES = "on_waves"  # Its standard noise so far, projected on each slow wave.
 _KICKS = "kicks"  # The log of the sum, over the steps so far, of a kick's density over no kick's.
+_DELAYS = "delays"  # The log of the sum, over the steps so far, of exp(LOG_RATIO).
 _FREE_ODDS = "free_odds"  # The log odds, given its noise so far, that it follows the SDE.
 
-# Components. Those above FREE are amplified, then kicked, and UNMIXED ones are no part of the mixture.
+# Components. Those above FREE are amplified, kicked, then delayed. UNMIXED ones are no part of the mixture.
 UNMIXED, CONTROLLED, FREE = -1, 0, 1
 _AMPLITUDES = (1.0, 2.0, 4.0, 8.0)  # The sds of the pushes, one for each amplified component.
 _WAVES = 4
@@ -36,15 +38,17 @@ _KICK_SD, _KICKED_STEPS = 4.0, 6
 
 
 class Shares(NamedTuple):
-    """Of the particles: those that follow the SDE itself, those with amplified noise, and kicked ones."""
+    """Of the particles: those that follow the SDE itself, and amplified, kicked and delayed ones."""
 
     free: float = 0.0
     amplified: float = 0.0
     kicked: float = 0.0
+    delayed: float = 0.0
 
-    def each(self, like: Tensor, kicks: int) -> Tensor:
-        amplified = [self.amplified / len(_AMPLITUDES)] * len(_AMPLITUDES)
-        return like.new_tensor([1 - sum(self), self.free, *amplified, *[self.kicked / kicks] * kicks])
+    def each(self, like: Tensor, kicks: int, delays: int) -> Tensor:
+        counts = 1, len(_AMPLITUDES), kicks, delays
+        parts = (share / count for share, count in zip(self, counts) for _ in range(count))
+        return like.new_tensor([1 - sum(self), *parts])
 
 
 def slow_waves(hs: Tensor) -> Tensor:
@@ -78,6 +82,10 @@ class Stretch:
     def kicks(self) -> int:
         return min(_KICKED_STEPS, len(self.steps))
 
+    def each(self, like: Tensor) -> Tensor:
+        """The share of each component."""
+        return self.shares.each(like, self.kicks, len(self.steps) if self.shares.delayed else 0)
+
     def log_mixture(self, state: Memory) -> Tensor:
         """The log of the mixture's density over the control's, given the memory after the last step."""
         log_ratio = state[LOG_RATIO]
@@ -88,7 +96,9 @@ class Stretch:
                 densities[component] = 0.5 * (power * a**2 / (1 + a**2) - size * math.log1p(a**2))
         if self.shares.kicked:
             densities[_KICKED] = state[_KICKS]
-        log_shares = self.shares.each(log_ratio, self.kicks).log()[list(densities)]
+        if self.shares.delayed:
+            densities[_KICKED + self.kicks] = state[_DELAYS]
+        log_shares = self.each(log_ratio).log()[list(densities)]
         return (torch.stack([*densities.values()], 1) + log_shares).logsumexp(1)
 
 
@@ -112,9 +122,15 @@ class DefensiveLaw:
         may_kick = stretch.shares.kicked and left < stretch.kicks
         if may_kick:
             xi = torch.where((state[COMPONENT] == _KICKED + left)[:, None], _KICK_SD * xi, xi)
-        xi = torch.where((state[COMPONENT] == FREE)[:, None], law.whiten(xi - law.mean), xi)
+        is_free = state[COMPONENT] == FREE
+        if stretch.shares.delayed:
+            is_free |= state[COMPONENT] >= _KICKED + stretch.kicks + self.k - stretch.steps[0]
+        xi = torch.where(is_free[:, None], law.whiten(xi - law.mean), xi)
         noise, log_ratio, _ = law.at(xi)
         state[LOG_RATIO] = state[LOG_RATIO] + log_ratio
+        if stretch.shares.delayed:
+            so_far = state[LOG_RATIO]
+            state[_DELAYS] = state[_DELAYS].logaddexp(so_far) if self.k > stretch.steps[0] else so_far
         if wave is not None:
             state[_ON_WAVES] = torch.addcmul(state[_ON_WAVES], xi[..., None], wave)
         if may_kick:
@@ -129,11 +145,11 @@ class DefensiveLaw:
 
     def _assign(self, generator: torch.Generator | None) -> Memory:
         mean, stretch = self.controlled.mean.detach(), self.stretch
-        bounds = stretch.shares.each(mean, stretch.kicks).cumsum(0)
+        bounds = stretch.each(mean).cumsum(0)
         component = torch.searchsorted(bounds, uniform((len(mean),), mean, generator) * bounds[-1])
         state = {COMPONENT: component, EXPLORATORY: component > FREE, LOG_RATIO: torch.zeros_like(mean[:, 0])}
         if stretch.waves is not None:
-            amplitudes = mean.new_tensor([0, 0, *_AMPLITUDES, *[0] * stretch.kicks])[component, None, None]
+            amplitudes = mean.new_tensor([0, 0, *_AMPLITUDES, 0])[component.clamp_max(_KICKED), None, None]
             pushes = amplitudes * quick_normal((*mean.shape, stretch.waves.shape[1]), mean, generator)
             state |= {PUSHES: pushes, _ON_WAVES: torch.zeros_like(pushes)}
         return state

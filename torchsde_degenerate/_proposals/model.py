@@ -23,16 +23,15 @@ from .defensive import Shares
 from .forecast import ForecastGuide
 from .network import ControlNetwork
 from .proposal import ControlledProposal, defensive_stretches, open_ended_stretches
-from .refinement import RefinedGuide, Refiner, refined
+from .refinement import RefinedGuide, Refiner, is_refinable, refined
 from .smoother import SeriesGuide
 from .smoother_end import EndGuide, fit_end_guide
 from .starts import Source, fit_source, linearised_source
 
 DEFENSIVE = Shares(free=1 / 64, amplified=1 / 128, kicked=1 / 64)  # They cost as much of the ESS.
 _WARY = Shares(free=0.08, amplified=0.3, kicked=0.1)  # On the way to a datum for which the guide is poor.
-_FREE_IF_EARLY = (
-    0.25  # A guide steers as if noise would last, so it can avoid the paths on which it does not.
-)
+_FREE_IF_EARLY = 0.25  # A guide steers as if noise would last, and can avoid the paths on which it does not.
+_DELAYED = 6  # Paths for each free one, under `reach`. A control can settle on one time of arrival.
 _TRAINING_CANDIDATES = 64
 _MOST_CORRECTION = 10.0  # Of a guide's log p(y | x0), by a scorer that may be far from its training.
 
@@ -117,7 +116,8 @@ class Model:
         """With an `EndGuide` fitted to `y`, and corrected by a `refiner` that was trained for that y."""
         if (guide := fit_end_guide(self.evidence, y)) is None:
             raise ValueError("The SDE blows up on its way to y. Use a finer grid, and check the units of y.")
-        return replace(self.steered(guide=guide if refiner is None else refined(guide, refiner)), y=y)
+        guide = refined(guide, refiner) if refiner is not None and is_refinable(guide) else guide
+        return replace(self.steered(guide=guide), y=y)
 
     def steered(self, **changes: Any) -> Model:
         """With those fields of its control replaced."""
@@ -128,6 +128,9 @@ class Model:
         return y.new_zeros(len(y), 1) if self.is_smoothed else y[:, 0]
 
     def effective(self, shares: Shares) -> Shares:
+        route = self.evidence.route
+        if route and route.reach and not (self.evidence.is_series and self.resamples):
+            shares = shares._replace(delayed=_DELAYED * min(shares.free, 2 * DEFENSIVE.free))
         if self.evidence.leads and not self.evidence.is_series:
             return shares._replace(free=max(shares.free, _FREE_IF_EARLY))
         return shares

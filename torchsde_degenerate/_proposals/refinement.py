@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -92,6 +92,9 @@ class RefinedGuide(EndGuide):
     refiner: Refiner
     frames: Frames
 
+    def plain(self) -> EndGuide:
+        return EndGuide(**_inherited(self))
+
     def corrections(self, steps: slice, x: Tensor) -> tuple[Tensor, Tensor]:
         """The shift of v and its triangle, for states `(steps, N, n)`."""
         frames, rank = Frames(*(table[steps] for table in self.frames)), self.refiner.rank
@@ -112,6 +115,11 @@ class RefinedGuide(EndGuide):
         mean = torch.addmm(level[0], transition.mean, gain[0]) + shift @ root[0].T
         scale = MixedScale(triangle, root, inverse, self.frames.log_det[k] + log_diagonal(triangle))
         return mean * math.sqrt(transition.h / self.dynamics.hs[k]), scale
+
+
+def is_refinable(guide: EndGuide) -> bool:
+    """Whether the last step alone meets the data, and some step comes before it."""
+    return list(guide.nodes) == [guide.dynamics.K] and guide.dynamics.K > 1
 
 
 def refined(guide: EndGuide, refiner: Refiner | None = None) -> RefinedGuide:
@@ -145,8 +153,11 @@ def refined(guide: EndGuide, refiner: Refiner | None = None) -> RefinedGuide:
         inverse=torch.linalg.inv(root),
         log_det=root.slogdet().logabsdet,
     )
-    inherited = {one.name: getattr(guide, one.name) for one in fields(EndGuide)}
-    return RefinedGuide(**inherited, refiner=refiner, frames=frames)
+    return RefinedGuide(**_inherited(guide), refiner=refiner, frames=frames)
+
+
+def _inherited(guide: EndGuide) -> dict[str, Any]:
+    return {one.name: getattr(guide, one.name) for one in fields(EndGuide)}
 
 
 def _applied(function: Callable[[Tensor], Tensor], matrix: Tensor) -> Tensor:

@@ -90,7 +90,7 @@ def _weighted(log_weights: Tensor, log_potential: Tensor, is_exploratory: Tensor
         return total
     undefined = ~(total < math.inf)
     counts = undefined & (log_weights > -math.inf)
-    if (counts if is_exploratory is None else counts & ~is_exploratory).any():
+    if (counts := counts if is_exploratory is None else counts & ~is_exploratory).any():
         raise ValueError(
             f"observe, likelihood or another condition gave NaN or infinity, or raised an error, on "
             f"{int(counts.sum())} of {len(total)} paths. It must be defined wherever the SDE goes: clamp "

@@ -17,13 +17,15 @@ import torch
 from torch import Tensor
 
 from .._base.calculus import zeroed
+from .._base.limits import paths_within_budget
 from .._base.random import draw_seed, quick_normal, seeded
 from .._proposals.defensive import Shares
 from .._proposals.model import Model
-from .._proposals.refinement import RefinedGuide, refined
+from .._proposals.refinement import RefinedGuide, is_refinable, refined
 from .._proposals.smoother_end import EndGuide
 from .._sde.chain import EulerChain, EulerTransition
 from .._smc.laws import GaussianLaw
+from .intervals import around_reference
 from .optimizer import Optimizer
 from .regression import Trainer
 
@@ -37,6 +39,8 @@ _MOST_PULL = 2.0  # A path whose gradient is over this many times the median cou
 _TEMPER, _FAVOUR_SD = 0.4, 0.6  # A path counts as this power of its weight, or less if logs spread more.
 _CACHED_VALUES = 2**17  # Of σ, that are factored at once. More would leave the processor's cache.
 _JUDGED = 4  # Rounds, over which the variance of the log weights is averaged.
+_SMALL_SIGMA = 256  # Entries.
+_COMPARED, _MOST_BEND = 64, 0.5
 _FAIR = 2.5  # The variance of log weights up to which the dear paths of the unrefined guide are not tried.
 _CHEAPER = 0.7  # A refined guide's paths cost under half as much, which is worth this much variance.
 _SETBACK = 3.0  # If that grows by this factor, training goes back to its best weights at half the rate.
@@ -50,39 +54,60 @@ class _Lesson(NamedTuple):
     target: Tensor  # For v.
 
 
-def refine(trainer: Trainer, guide: EndGuide, wanted: float) -> bool:
-    """Give the model a refined `guide`. Returns whether that could be trained, and proved the better."""
+def may_refine(model: Model, guide: EndGuide, trial: Tensor) -> bool:
+    """A refiner evens out the weights on its own route, which would hide any other that the drift makes."""
+    return is_refinable(guide) and not any(_is_bent(model, xs) for xs in (trial, around_reference(model)))
+
+
+def refine(trainer: Trainer, guide: EndGuide, wanted: float) -> None:
+    """Train a refiner for `guide` until the ESS is `wanted`. The model keeps it if it does better."""
     model, generator = trainer.model, trainer.generator
-    if model.dynamics.K < 2 or not _is_differentiable(model.chain, guide):
-        return False
     with seeded(draw_seed(generator)):
-        better = refined(guide)
-    better.refiner.requires_grad_(False)
-    trainer.model = model.steered(guide=better)
-    _train(trainer, better, wanted)
-    variance = _pilot_variance(trainer.model, generator)
-    if not (variance <= _FAIR or variance <= _pilot_variance(model, generator) + _CHEAPER):
-        trainer.model = model
-    return trainer.model is not model
-
-
-def _pilot_variance(model: Model, generator: torch.Generator) -> float:
-    """So few paths could not tell one low ESS from another."""
-    return _variance(model.draw(*model.prepared(model.data, Shares()), _PATHS, generator).log_weights)
-
-
-def _is_differentiable(chain: EulerChain, guide: EndGuide) -> bool:
-    x = guide.twists.mean[:-1, 0]
+        guide = refined(guide)
+    guide.refiner.requires_grad_(False)
+    trainer.model = model.steered(guide=guide)
     try:
-        with torch.enable_grad():
-            for k in (0, len(x) // 2, len(x) - 1):
-                state = x[k].repeat(2, 1).requires_grad_()
-                values = chain.dynamics.at(k, state)[1].values()
-                if values.requires_grad:
-                    return torch.autograd.grad(values.sum(), state)[0] is not None
-    except (RuntimeError, TypeError):  # As from NumPy, or an operation in place.
-        pass
-    return False
+        _train(trainer, guide, wanted)
+    except _NoGradient:
+        trainer.model = model
+    trainer.model = better_guided(trainer.model, generator)
+
+
+def better_guided(model: Model, generator: torch.Generator) -> Model:
+    """With its refiner or without."""
+    if not isinstance(guide := model.control.guide, RefinedGuide):
+        return model
+    plain, variance = model.steered(guide=guide.plain()), pilot_variance(model, generator)
+    if has_small_sigma(model):
+        return model if variance <= pilot_variance(plain, generator) else plain
+    return model if variance <= _FAIR or variance <= pilot_variance(plain, generator) + _CHEAPER else plain
+
+
+def has_small_sigma(model: Model) -> bool:
+    """So small that each path can afford to factor its own."""
+    return model.dynamics.n * model.dynamics.d <= _SMALL_SIGMA
+
+
+def _is_bent(model: Model, xs: Tensor) -> bool:
+    """Whether the drift's curvature between pairs of the paths `xs` adds up to much of their spread."""
+    dynamics, xs = model.dynamics, xs[:, :_COMPARED]
+    bends = []
+    for k in range(dynamics.K - 1, -1, -max(1, dynamics.K // 16)):
+        x = xs[k + 1]
+        b, halfway = (model.chain.at(k, states)[0] for states in (x, (x + x.roll(1, 0)) / 2))
+        bends.append((b + b.roll(1, 0) - 2 * halfway).square().mean(0).sqrt())
+    spread = xs.std(1).amax(0) + torch.finfo(dynamics.like.dtype).eps * xs.abs().amax((0, 1))
+    return not (torch.stack(bends).mean(0) * sum(dynamics.hs) <= _MOST_BEND * spread).all()
+
+
+def pilot_variance(model: Model, generator: torch.Generator) -> float:
+    """Of the log weights. So few paths could not tell one low ESS from another."""
+    count = 8 * _PATHS if has_small_sigma(model) else _PATHS
+    return _variance(model.draw(*model.prepared(model.data, Shares()), count, generator).log_weights)
+
+
+class _NoGradient(Exception):
+    """Autograd cannot follow the SDE, as through NumPy or an operation in place."""
 
 
 def _train(trainer: Trainer, guide: RefinedGuide, wanted: float) -> None:
@@ -93,9 +118,14 @@ def _train(trainer: Trainer, guide: RefinedGuide, wanted: float) -> None:
     lessons: deque[tuple[_Lesson, Tensor]] = deque(maxlen=_KEPT)
     variances: deque[float] = deque(maxlen=_JUDGED)
     least, best = math.inf, copy.deepcopy(guide.refiner.state_dict())
+    dynamics = guide.dynamics  # The lessons may take four working budgets, as a round of `tune` does.
+    count = max(16, min(_PATHS, paths_within_budget(_KEPT * dynamics.K * (dynamics.n + dynamics.d) // 4)))
     trainer.bar.total = trainer.bar.n + total
     for round_ in range(_MOST_ROUNDS):
-        lesson, odds, log_weights = _explore(trainer.model.chain, guide, trainer.generator)
+        try:
+            lesson, odds, log_weights = _explore(trainer.model.chain, guide, count, trainer.generator)
+        except (RuntimeError, TypeError) as error:
+            raise _NoGradient from error
         variances.append(_variance(log_weights))
         variance = sum(variances) / len(variances)
         if not variance <= _SETBACK * least:
@@ -114,8 +144,8 @@ def _train(trainer: Trainer, guide: RefinedGuide, wanted: float) -> None:
             return
         if odds.any():
             lessons.append((lesson, odds))
-        elif not lessons:  # No gradient is finite.
-            return
+        elif not lessons:
+            raise _NoGradient
         while len(lessons) > max(2, round_ // 3):  # Early lessons soon go stale.
             lessons.popleft()
         for done in range(round_ * _UPDATES, (round_ + 1) * _UPDATES):
@@ -155,13 +185,13 @@ def _finish(chain: EulerChain, guide: RefinedGuide, x: Tensor) -> tuple[Tensor, 
 
 
 def _explore(
-    chain: EulerChain, guide: RefinedGuide, generator: torch.Generator
+    chain: EulerChain, guide: RefinedGuide, count: int, generator: torch.Generator
 ) -> tuple[_Lesson, Tensor, Tensor]:
     """Fresh paths: what they teach, how much each should count, and their log weights given the start."""
     dynamics, twists = chain.dynamics, guide.twists
-    xis = quick_normal((dynamics.K - 1, _PATHS, dynamics.d), twists.mean, generator)
+    xis = quick_normal((dynamics.K - 1, count, dynamics.d), twists.mean, generator)
     values, axes = torch.linalg.eigh(twists.covariance[0, 0])  # Zero, unless the start is random.
-    spread = quick_normal((_PATHS, dynamics.n), values, generator) * values.clamp_min(0).sqrt()
+    spread = quick_normal((count, dynamics.n), values, generator) * values.clamp_min(0).sqrt()
     xs = [twists.mean[0] + spread @ axes.T]
     log_weights = -guide.start_score(0, xs[0])
     for k, xi in enumerate(xis):

@@ -27,6 +27,7 @@ from .._smc.genealogy import History
 from .._smc.tempering import tempered
 from .._smc.weights import normalised
 from . import amortised, series
+from .refining import better_guided
 from .regression import Trainer
 from .series import Part
 from .setup import Problem, with_forecast, with_networks
@@ -60,7 +61,7 @@ def refreshed(model: Model, parts: list[Part] | None) -> tuple[Model, list[Part]
     if observation is not None and not torch.equal(observation.value(observation.pool.states), observation.g):
         evidence = _on(model.chain, evidence, evidence.nodes)
     if parts is None and model.is_smoothed:
-        return replace(model, evidence=evidence).aimed(model.data, model.refiner), None
+        return _aimed_again(replace(model, evidence=evidence)), None
     if parts is None:
         return _along(replace(model, evidence=evidence), _typical_paths(model)), None
     if evidence is not model.evidence:
@@ -97,11 +98,16 @@ def regridded(model: Model, ts: Any) -> Model:
     chain = EulerChain(Dynamics(old.sde, model.chain.start.example, ts, old.names, old.d), model.chain.start)
     moved = replace(model.steered(chain=chain), evidence=_on(chain, evidence, nodes))
     if not isinstance(model.control.guide, ForecastGuide):
-        is_aimed = moved.is_smoothed and not evidence.is_series
-        return moved.aimed(moved.data, moved.refiner if len(ts) > 2 else None) if is_aimed else moved
+        return _aimed_again(moved) if moved.is_smoothed and not evidence.is_series else moved
     xs, right = _typical_paths(model), torch.searchsorted(old.ts, ts).clamp(1, old.K)
     share = ((ts - old.ts[right - 1]) / old.ts.diff()[right - 1]).to(xs)[:, None, None]
     return _along(moved, torch.lerp(xs[right - 1], xs[right], share))
+
+
+def _aimed_again(model: Model) -> Model:
+    """With its refiner, unless that has gone stale."""
+    again = model.aimed(model.data, model.refiner)
+    return again if again.refiner is None else better_guided(again, make_generator(0, model.data.device))
 
 
 def _on(chain: EulerChain, evidence: Evidence, nodes: tuple[int, ...]) -> Evidence:

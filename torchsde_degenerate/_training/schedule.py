@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -15,7 +16,7 @@ from .._proposals.forecast import ForecastGuide
 from .._proposals.model import Model
 from .._proposals.smoother_end import fit_end_guide
 from . import amortised, intervals, series
-from .refining import refine
+from .refining import has_small_sigma, may_refine, pilot_variance, refine
 from .regression import Trainer
 from .search import search
 from .series import Part
@@ -60,9 +61,8 @@ class Schedule:
         is_chosen = any(
             one is not None for one in (self.network, self.trainer.budget, self.target, self.window)
         )
-        # No forecast serves this case, and one costs as much as the smoother.
         has_smoother = model.y is not None and self._has_many_values(model)
-        if has_smoother and self._has_own_dense_noise and self._for_many_values(model.data):
+        if has_smoother and self._has_own_dense_noise and self._for_own_dense_noise(model.data):
             return
         self.trainer.model = model = with_forecast(model, self.trial.xs, self.trainer.generator)
         if not is_chosen and is_exact(self.trainer, self.trial.xs, lambda: self._forward.y):
@@ -83,7 +83,8 @@ class Schedule:
         guide, dynamics = model.control.guide, model.dynamics
         if dynamics.d < _MANY_VALUES or not isinstance(guide, ForecastGuide) or model.evidence.route:
             return False
-        if not (guide.is_additive or dynamics.diagonal) or len(guide.columns) < model.evidence.observed.k:
+        is_cheap = guide.is_additive or dynamics.diagonal or has_small_sigma(model)
+        if not is_cheap or len(guide.columns) < model.evidence.observed.k:
             return False
         some = self._forward.y[:_LIKELY_OF]
         start = model.chain.transition(0, self.trial.xs[0, :1].expand(len(some) + 1, -1))
@@ -115,21 +116,39 @@ class Schedule:
         dynamics = self.trainer.model.dynamics
         return not dynamics.diagonal and not dynamics.is_additive(self.trial.xs[:, :_COMPARED])
 
+    def _for_own_dense_noise(self, y: Tensor) -> bool:
+        """Start from a smoother, and refine it. Returns whether that settles the matter."""
+        trainer, before, wanted = self.trainer, self.trainer.model, self.wanted or _GOOD_FOR_ONE
+        if (guide := fit_end_guide(before.evidence, y)) is None:
+            return False
+        trainer.model = model = before.steered(guide=guide)
+        is_small = has_small_sigma(model)
+        if not trainer.budget and not (
+            is_small and pilot_variance(model, trainer.generator) < -math.log(wanted)
+        ):
+            if may_refine(model, guide, self.trial.xs):
+                refine(trainer, guide, wanted)
+            elif is_small:  # Otherwise a path costs n³ a step, and a network would see too few.
+                trainer.model = before
+                return False
+        self.target = "projected"
+        if self.wanted or trainer.budget:
+            self._tune_smoother(y)
+        return True
+
     def _for_many_values(self, y: Tensor) -> bool:
         """Start from a smoother. Returns whether one could be fitted."""
-        trainer, self.target = self.trainer, "projected"
-        if (guide := fit_end_guide(trainer.model.evidence, y)) is None:
+        if (guide := fit_end_guide(self.trainer.model.evidence, y)) is None:
             return False
-        trainer.model = model = trainer.model.steered(guide=guide)
-        may_refine = self._has_own_dense_noise and not trainer.budget
-        if may_refine and refine(trainer, guide, self.wanted or _GOOD_FOR_ONE):
-            return True
-        # With a dense σ of its own, a path costs n³ a step, and a network would see too few.
-        if guide.is_additive or model.dynamics.diagonal or self.wanted or trainer.budget:
-            paths = intervals.around_reference(model)
-            trainer.model = with_networks(model, paths, model.shown(y), trainer.generator, None)
-            tune(trainer, y, trainer.budget or _MOST_STEPS, self.wanted or _GOOD_FOR_ONE)
+        self.trainer.model, self.target = self.trainer.model.steered(guide=guide), "projected"
+        self._tune_smoother(y)
         return True
+
+    def _tune_smoother(self, y: Tensor) -> None:
+        trainer, model = self.trainer, self.trainer.model
+        paths = intervals.around_reference(model)
+        trainer.model = with_networks(model, paths, model.shown(y), trainer.generator, None)
+        tune(trainer, y, trainer.budget or _MOST_STEPS, self.wanted or _GOOD_FOR_ONE)
 
     @cached_property
     def _forward(self) -> amortised.Forward:
