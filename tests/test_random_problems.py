@@ -43,6 +43,12 @@ def test_a_large_y_in_a_batch_does_not_loosen_the_roots_of_the_others():
     assert verdict.outcome == "right", verdict.detail
 
 
+@pytest.mark.parametrize("seed", [4006, 4040], ids=["at the start", "by a leap at any step"])
+def test_every_time_of_arrival_is_kept(seed):
+    verdict = judge(generate("path", seed), seed)
+    assert verdict.outcome == "right", verdict.detail
+
+
 def test_the_judge_catches_each_kind_of_error():
     problem = generate("endpoint", 17)
     samples, unit = run(problem, 0, steps=300), problem.sde.unit

@@ -94,6 +94,29 @@ def test_two_coordinates_whose_noise_vanishes():
     assert_density(root_noise(), [0.08, 0.08], whole, [0.01, 0.05], log_p, TS[::5])
 
 
+def test_faint_noise_decides_where_the_drift_has_erased_the_past():
+    def is_trapped(t, x):
+        return (x[:, 0] > 1.6) & (t > 0.49)
+
+    def f(t, x):
+        return torch.stack([0 * x[:, 0], torch.where(is_trapped(t, x), -18, -1) * x[:, 1]], 1)
+
+    def g(t, x):
+        return torch.stack([(t < 0.49) + 0 * x[:, 0], torch.where(is_trapped(t, x), 0.02, 1).to(x)], 1)
+
+    def variance(rate, sd, start, steps):
+        factor = (1 - 0.05 * rate) ** 2
+        return factor**steps * start + 0.05 * sd**2 * (1 - factor**steps) / (1 - factor)
+
+    chance, halfway = math.erfc(1.6) / 2, variance(1, 1, 0, 10)
+    trapped, free = (
+        share / math.sqrt(math.tau * variance(*regime, halfway, 10))
+        for share, regime in ((chance, (18, 0.02)), (1 - chance, (1, 1)))
+    )
+    samples = assert_density(SDE(f, g), [0.0, 0], lambda x: x[:, 1], 0.0, math.log(trapped + free), TS)
+    assert abs((samples.xs[-1, :, 0] > 1.6).float().mean() - trapped / (trapped + free)) < 2 * ERROR
+
+
 def test_a_running_maximum():
     def f(t, x):
         return torch.stack([0 * x[:, 0], (x[:, 0] - x[:, 1]).clamp_min(0) / 0.1], 1)

@@ -114,7 +114,21 @@ class Mixed(Bad):
         )
 
 
-@pytest.mark.parametrize("proposal", [Choosy(0.1, 1.2, 0.7), Mixed(-0.4, 0.7, 0)])
+class Delayed(Bad):
+    """Has paths that follow the SDE at first."""
+
+    def law(self, k, particles, transition):
+        law, stretch = (
+            super().law(k, particles, transition),
+            Stretch(range(10), Shares(0.1, 0, 0.1, 0.5), None),
+        )
+        return law if k == START else stretch.law(law, k, particles.memory)
+
+    def log_twist(self, k, particles, transition):
+        return None
+
+
+@pytest.mark.parametrize("proposal", [Choosy(0.1, 1.2, 0.7), Mixed(-0.4, 0.7, 0), Delayed(-0.4, 0.7, 0)])
 @torch.no_grad()
 def test_laws_that_wrap_another_leave_the_answer_unbiased(proposal):
     sde = bistable()

@@ -26,7 +26,7 @@ from .proposal import ControlledProposal, defensive_stretches, open_ended_stretc
 from .refinement import RefinedGuide, Refiner, is_refinable, refined
 from .smoother import SeriesGuide
 from .smoother_end import EndGuide, fit_end_guide
-from .starts import Source, fit_source, linearised_source
+from .starts import Source, fit_source, linearised_source, start_within
 
 DEFENSIVE = Shares(free=1 / 64, amplified=1 / 128, kicked=1 / 64)  # They cost as much of the ESS.
 _WARY = Shares(free=0.08, amplified=0.3, kicked=0.1)  # On the way to a datum for which the guide is poor.
@@ -195,7 +195,10 @@ class Model:
                 return [replace(source, caution=max(source.caution, self.shares.free)) for source in sources]
             if start.random and self.scorer is not None:
                 learned = (partial(self._start_score, self.scorer, one) for one in y)
-                return [fit_source(start, score, generator, holds_far=guide is not None) for score in learned]
+                route, holds_far = self.evidence.route, guide is not None
+                inside = start_within(start, route.reach, generator) if route and route.reach else None
+                sources = (fit_source(start, score, generator, holds_far=holds_far) for score in learned)
+                return [replace(source, inside=inside) for source in sources]
         return [Source(start)]
 
     def _start_score(self, scorer: ControlNetwork, y: Tensor, x: Tensor) -> Tensor:

@@ -26,10 +26,12 @@ from .._smc.tempering import tempered
 from .._smc.weights import effective_size, normalised
 
 Score = Callable[[Tensor], Tensor]
+Gaussian = tuple[Tensor, FullScale]  # In the start's coordinates w.
 
 _TRIAL = 4096  # Candidates by which a source is fitted and judged, and the most that one path picks from.
 _SCOUTS = (4.0, 16.0, 64.0)  # Widths, in the prior's sds, at which a far mode of it is looked for.
 _SCOUT_SHARE = 0.1
+_INSIDE_SHARE, _FARTHEST_INSIDE = 0.2, 7.0  # In the prior's sds. Beyond that, such starts hold no weight.
 _PATH_COST = 400  # In candidates, roughly. More than √(that × their variance) would cost more than they save.
 _CHOICE_VARIANCE = 1 / 24  # J candidates leave (1/ESS − 1)/J of relative variance.
 _MOST_ROUNDS = 30
@@ -39,14 +41,18 @@ _WIDENING = 1.1  # Of a fitted covariance. One that is too narrow would give hea
 
 @dataclass(frozen=True)
 class Source:
-    """The candidates for one y. The share `caution` of them, and of the choices, ignores the score."""
+    """The candidates for one y. The share `caution` of them, and of the choices, ignores the score.
+
+    Some come from `inside`, where a start meets `reach` at once. A learned score is too smooth for that.
+    """
 
     start: Start
     score: Score | None = None
-    gaussian: tuple[Tensor, FullScale] | None = None  # In the start's coordinates w.
+    gaussian: Gaussian | None = None
     candidates: int = 1
     scouts: Sequence[float] = ()
     caution: float = 0.03
+    inside: Gaussian | None = None
 
     def draw(self, num: int, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
         """w, and the log of its density under the prior over that under the source."""
@@ -70,8 +76,10 @@ class Source:
     def _parts(self, like: Tensor) -> list[tuple[float, GaussianLaw]]:
         """The laws beside the prior, with their shares."""
         parts = [(_SCOUT_SHARE, _isotropic(like, width)) for width in self.scouts]
+        if self.inside is not None:
+            parts.append((_INSIDE_SHARE, GaussianLaw(self.inside[0].expand_as(like), [self.inside[1]])))
         if self.gaussian is not None:
-            parts.append((1 - self.caution - _SCOUT_SHARE * len(parts), self.law(like)))
+            parts.append((1 - self.caution - sum(share for share, _ in parts), self.law(like)))
         return parts
 
     def scored(self, num: int, generator: torch.Generator | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -157,6 +165,14 @@ def fit_source(
     return replace(source, candidates=max(1, math.ceil(candidates - 0.5)))
 
 
+def start_within(start: Start, level: Score, generator: torch.Generator) -> Gaussian | None:
+    """About the prior where `level` is positive, if it has a density and comes near there."""
+    if not start.has_density:
+        return None
+    found = fit_source(start, lambda x: (level(x) > 0).to(x).log(), generator).gaussian
+    return found if found is not None and found[0].norm() < _FARTHEST_INSIDE else None
+
+
 def linearised_source(start: Start, centre: Tensor, precision: Tensor, slope: Tensor) -> Source:
     """A guess for the score −½ δᵀ `precision` δ + `slope`·δ, with δ = x − `centre`, by Gauss–Newton."""
     if not start.has_density:
@@ -178,7 +194,7 @@ def linearised_source(start: Start, centre: Tensor, precision: Tensor, slope: Te
     return Source(start, gaussian=(w, FullScale(inverse.mT, root.mT, -log_diagonal(root))))
 
 
-def _fitted(noise: Tensor, weights: Tensor, widening: float) -> tuple[Tensor, FullScale] | None:
+def _fitted(noise: Tensor, weights: Tensor, widening: float) -> Gaussian | None:
     mean = weights @ noise
     covariance = (noise - mean).T @ ((noise - mean) * weights[:, None])
     root, inverse = cholesky_pair((widening * covariance + 1e-9 * covariance.diag().diag())[None])

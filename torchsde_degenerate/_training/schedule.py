@@ -132,7 +132,7 @@ class Schedule:
                 trainer.model = before
                 return False
         self.target = "projected"
-        if self.wanted or trainer.budget:
+        if trainer.budget or (self.wanted and efficiency(trainer.model, y, 256, trainer.generator) < wanted):
             self._tune_smoother(y)
         return True
 
