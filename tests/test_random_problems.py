@@ -49,6 +49,11 @@ def test_every_time_of_arrival_is_kept(seed):
     assert verdict.outcome == "right", verdict.detail
 
 
+def test_a_leap_that_no_gaussian_step_can_propose_is_not_answered_wrongly():
+    verdict = judge(generate("path", 4126), 4126)
+    assert verdict.outcome == "right" or "cannot be trusted" in verdict.detail, verdict.detail
+
+
 def test_the_judge_catches_each_kind_of_error():
     problem = generate("endpoint", 17)
     samples, unit = run(problem, 0, steps=300), problem.sde.unit

@@ -23,6 +23,9 @@ _WATCHED_TIMES = 8  # At which variances are looked after.
 LEAST_PATHS = 1024  # Even one sample is picked from this many, or it would not be corrected.
 _WANTED_SIZE, _WANTED_SHARE = 200, 1 / 4  # What the paths must be worth: this many, and this share of N.
 _LEAST_SIZE, _LEAST_SHARE = 100, 1 / 20  # What is accepted once the budget is spent.
+# Training that ends under this ESS has met a law that the control cannot take, such as one sudden leap. The
+# weights seen then understate the rest, and must be worth this many paths.
+_FAILED_ESS, _SIZE_IF_FAILED = 0.015, 2500
 _MOST_SHARE = 0.02  # Of the total weight, that one path under a heavy tail may then hold.
 _MOST_LEVERAGE, _LEVERAGE_PATHS = 0.02, 400  # One path's share of a variance: this, or that many over N.
 _MOST_FOR_LEVERAGE = 12  # Times N, the paths that are drawn to bring it down.
@@ -79,15 +82,20 @@ class Sampler(Drawer):
             level = log_weights.new_full((num,), tally.log_likelihood)
             total = tally.log_likelihood + math.log(tally.drawn)
             is_steady = leverage - total <= math.log(most_leverage) or tally.drawn >= _MOST_FOR_LEVERAGE * num
-            if is_steady and tally.drawn >= LEAST_PATHS and tally.is_worth(wanted):
+            least = self._least_size(tally)
+            if is_steady and tally.drawn >= LEAST_PATHS and tally.is_worth(max(wanted, least)):
                 return Picks(xs, level, marks, tally)
             if tally.drawn >= budget:
-                is_enough = tally.is_worth(max(_LEAST_SIZE, _LEAST_SHARE * num), _MOST_SHARE)
+                is_enough = tally.is_worth(max(least, _LEAST_SHARE * num), _MOST_SHARE)
                 return Picks(xs, level, marks, tally, None if is_enough else self.refusal(model, tally))
-            count = min(_missing(tally, wanted), max(self.at_once, num), budget - tally.drawn)
+            count = min(_missing(tally, max(wanted, least)), max(self.at_once, num), budget - tally.drawn)
             (more,) = self.draw(model, count, split)
             log_weights = torch.cat([level + math.log(tally.drawn / num), more.log_weights])
             xs, marks, tally = torch.cat([xs, more.xs], 1), torch.cat([marks, more.marks]), tally + more.tally
+
+    def _least_size(self, tally: Tally) -> int:
+        is_trained = self.is_tuned and not self.model.evidence.is_series
+        return _SIZE_IF_FAILED if is_trained and tally.size < _FAILED_ESS * tally.drawn else _LEAST_SIZE
 
     def _leverage(self, picks: Picks, num: int) -> _Leverage:
         shares = normalised(picks.log_weights)
