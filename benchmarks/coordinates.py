@@ -8,6 +8,7 @@ import torch
 import torchsde
 
 import torchsde_degenerate as td
+from benchmarks import report
 
 
 class Ring(torchsde.SDEIto):
@@ -31,11 +32,7 @@ if __name__ == "__main__":
     x0, ts = torch.zeros(64, device=args.device), torch.linspace(0, 1, 51)
     ends = td.record(Ring(), x0.expand(5, -1), ts).xs[-1]
 
-    print(
-        "| Observed | Median ESS of five y | Least | Fit, s | ESS tuned to the first y | Fit, s |\n"
-        + "|---" * 6
-        + "|"
-    )
+    report.header("Observed", "Median ESS of five y", "The first y", "Fit, s", "Given that y", "Fit, s")
     for count in args.observed:
         cells, ys = [], ends[:, :: 64 // count]
         for y in (None, ys[0]):
@@ -45,5 +42,5 @@ if __name__ == "__main__":
             )
             seconds = time.perf_counter() - began
             ess = bridge.sample(ys if y is None else y, 4000, resample=False, times=[1]).ess
-            cells += [f"{ess.median():.2g}", *[f"{ess.min():.2g}"] * (y is None), f"{seconds:.0f}"]
-        print(f"| {count} | {' | '.join(cells)} |", flush=True)
+            cells += [f"{ess.median():.2g}", *[f"{ess.flatten()[0]:.2g}"] * (y is None), f"{seconds:.0f}"]
+        report.row(count, *cells)

@@ -31,7 +31,6 @@ _STEPS_PER_DRAW = 325
 _MOST_STEPS, _MOST_SERIES_STEPS = 4500, 3600
 _GOOD_FOR_ONE, _GOOD_FOR_ALL = 0.4, 0.8  # The ESS that ends training, unless another is wanted.
 _GOOD_GUIDE = 0.5  # The ESS at which training does not begin.
-_GOOD_AFTER_ALL = 0.9  # Above what a control for all stops at, so that naming y does no worse.
 _MANY_VALUES = 5  # Of noise or of y, from which a system counts as large.
 _COMPARED = 64  # Trial paths, on which σ is compared.
 _LIKELY_OF = 512  # Trial conditions, among which y must be no outlier.
@@ -92,7 +91,7 @@ class Schedule:
         return bool(surprises[0] < surprises[1:].quantile(0.99)) and not self.trainer.budget
 
     def _for_all_then_one(self, y: Tensor) -> None:
-        trainer, wanted = self.trainer, self.wanted or _GOOD_AFTER_ALL
+        trainer, wanted = self.trainer, self.wanted or _GOOD_FOR_ALL
         trainer.model = replace(trainer.model, y=None)
         self._for_all(refines=False)
         trainer.model = model = replace(trainer.model, y=y)
