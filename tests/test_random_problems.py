@@ -43,7 +43,9 @@ def test_a_large_y_in_a_batch_does_not_loosen_the_roots_of_the_others():
     assert verdict.outcome == "right", verdict.detail
 
 
-@pytest.mark.parametrize("seed", [4006, 4040], ids=["at the start", "by a leap at any step"])
+@pytest.mark.parametrize(
+    "seed", [4006, 4040, 5056], ids=["at the start", "by a leap at any step", "before a far root"]
+)
 def test_every_time_of_arrival_is_kept(seed):
     verdict = judge(generate("path", seed), seed)
     assert verdict.outcome == "right", verdict.detail

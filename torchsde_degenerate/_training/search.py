@@ -33,6 +33,7 @@ from .trace import EXPLORING, UPDATES, Trace, learn
 from .tuning import efficiency
 
 _HEATS = (1.0, 1.5, 2.2, 3.2, 4.7, 7.0, 10.0, 15.0)
+_HEAT_FOR_ROOTS = 3.2
 _COOLING = 1.35  # The factor by which heat falls in a round that went well.
 _ENOUGH = 0.03  # The share of paths that must count in a round.
 _FEW = 4  # Paths that met the condition, below which they are no better a lead than its blur.
@@ -177,7 +178,9 @@ def _first_heat(trainer: Trainer, widened: _Widened, y: Tensor, trial: Tensor) -
     if not any(goal.is_all_or_nothing for goal in widened.goals):
         return 1.0, trial
     best, most, paths = 1.0, _FEW - 1, trial
-    for heat in _HEATS:
+    # Blur alone leads to the nearest root of G, which after a detour need not be the likeliest.
+    has_roots = widened.may_fold and not all(goal.is_all_or_nothing for goal in widened.goals)
+    for heat in (heat for heat in _HEATS if heat >= _HEAT_FOR_ROOTS or not has_roots):
         particles, trace = _draw(trainer, widened, y, heat)
         met = widened.is_met(particles)
         if (count := int(met.sum())) > most:
