@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import torchsde_degenerate as td
+from tests.cases.checks import or_refused
 from tests.helpers import SDE, TS, assert_law, assert_log_p, fit, log_normal, on_grid, rng
 
 CELLS, GRID = 6, TS[::2]
@@ -98,6 +99,16 @@ def test_noise_that_is_off_in_the_last_step():
     samples = fit(turned(stopping), X0, GRID, unturned, y=0.9 * Y).sample(None, 4000)
     log_p = sum(on_grid(one, 0.5, GRID[:-1], 5, y=y)[2] - math.log(0.9) for y in Y.tolist())
     assert_log_p(samples, log_p, least_ess=0.1)
+
+
+def test_mixed_double_wells_are_right_or_refused(monkeypatch):
+    monkeypatch.undo()
+    one, ts = SDE(lambda t, x: 3 * x * (1 - x**2).clamp_min(-3), cell().g), 2 * TS
+    sde = SDE(lambda t, x: one.f(t, unturned(x)) @ TURN.to(x).T, turned(one).g, "general")
+    bridge = fit(sde, X0, ts, unturned, y=0 * Y)
+    with or_refused("cannot be trusted"):
+        samples = bridge.sample(None, 2000, generator=rng())
+        assert abs(samples.log_likelihood - CELLS * on_grid(one, 0.5, ts, 10, y=0.0)[2]) < 0.1
 
 
 def test_a_drift_with_several_wells_gets_no_refiner():

@@ -82,7 +82,7 @@ class Schedule:
         guide, dynamics = model.control.guide, model.dynamics
         if dynamics.d < _MANY_VALUES or not isinstance(guide, ForecastGuide) or model.evidence.route:
             return False
-        is_cheap = guide.is_additive or dynamics.diagonal or has_small_sigma(model)
+        is_cheap = guide.is_additive or dynamics.diagonal
         if not is_cheap or len(guide.columns) < model.evidence.observed.k:
             return False
         some = self._forward.y[:_LIKELY_OF]
@@ -116,20 +116,14 @@ class Schedule:
         return not dynamics.diagonal and not dynamics.is_additive(self.trial.xs[:, :_COMPARED])
 
     def _for_own_dense_noise(self, y: Tensor) -> bool:
-        """Start from a smoother, and refine it. Returns whether that settles the matter."""
-        trainer, before, wanted = self.trainer, self.trainer.model, self.wanted or _GOOD_FOR_ONE
-        if (guide := fit_end_guide(before.evidence, y)) is None:
+        """Start from a smoother, and refine it. Returns whether one could be fitted."""
+        trainer, wanted = self.trainer, self.wanted or _GOOD_FOR_ONE
+        if (guide := fit_end_guide(trainer.model.evidence, y)) is None:
             return False
-        trainer.model = model = before.steered(guide=guide)
-        is_small = has_small_sigma(model)
-        if not trainer.budget and not (
-            is_small and pilot_variance(model, trainer.generator) < -math.log(wanted)
-        ):
-            if may_refine(model, guide, self.trial.xs):
-                refine(trainer, guide, wanted)
-            elif is_small:  # Otherwise a path costs n³ a step, and a network would see too few.
-                trainer.model = before
-                return False
+        trainer.model = model = trainer.model.steered(guide=guide)
+        is_good = has_small_sigma(model) and pilot_variance(model, trainer.generator) < -math.log(wanted)
+        if not trainer.budget and not is_good and may_refine(model, guide, self.trial.xs):
+            refine(trainer, guide, wanted)
         self.target = "projected"
         if trainer.budget or (self.wanted and efficiency(trainer.model, y, 256, trainer.generator) < wanted):
             self._tune_smoother(y)
