@@ -45,11 +45,6 @@ class Shares(NamedTuple):
     kicked: float = 0.0
     delayed: float = 0.0
 
-    def each(self, like: Tensor, kicks: int, delays: int) -> Tensor:
-        counts = 1, len(_AMPLITUDES), kicks, delays
-        parts = (share / count for share, count in zip(self, counts) for _ in range(count))
-        return like.new_tensor([1 - sum(self), *parts])
-
 
 def slow_waves(hs: Tensor) -> Tensor:
     """Orthonormal columns `(steps, waves)`, in standard noise on steps of lengths `hs`."""
@@ -84,7 +79,9 @@ class Stretch:
 
     def each(self, like: Tensor) -> Tensor:
         """The share of each component."""
-        return self.shares.each(like, self.kicks, len(self.steps) if self.shares.delayed else 0)
+        counts = 1, len(_AMPLITUDES), self.kicks, len(self.steps) if self.shares.delayed else 0
+        parts = (share / count for share, count in zip(self.shares, counts) for _ in range(count))
+        return like.new_tensor([1 - sum(self.shares), *parts])
 
     def log_mixture(self, state: Memory) -> Tensor:
         """The log of the mixture's density over the control's, given the memory after the last step."""

@@ -106,8 +106,7 @@ def regridded(model: Model, ts: Any) -> Model:
 
 def _aimed_again(model: Model) -> Model:
     """With its refiner, unless that has gone stale."""
-    again = model.aimed(model.data, model.refiner)
-    return again if again.refiner is None else better_guided(again, make_generator(0, model.data.device))
+    return better_guided(model.aimed(model.data, model.refiner), make_generator(0, model.data.device))
 
 
 def _on(chain: EulerChain, evidence: Evidence, nodes: tuple[int, ...]) -> Evidence:

@@ -14,7 +14,7 @@ from .._base.limits import LARGEST_STATE
 from .._proposals.defensive import Shares
 from .._proposals.forecast import ForecastGuide
 from .._proposals.model import Model
-from .._proposals.smoother_end import fit_end_guide
+from .._proposals.smoother_end import EndGuide, fit_end_guide
 from . import amortised, intervals, series
 from .refining import has_small_sigma, may_refine, pilot_variance, refine
 from .regression import Trainer
@@ -60,8 +60,9 @@ class Schedule:
         is_chosen = any(
             one is not None for one in (self.network, self.trainer.budget, self.target, self.window)
         )
-        has_smoother = model.y is not None and self._has_many_values(model)
-        if has_smoother and self._has_own_dense_noise and self._for_own_dense_noise(model.data):
+        has_many = model.y is not None and self._has_many_values(model)
+        if has_many and self._has_own_dense_noise and (guide := self._smoothed(model.data)):
+            self._for_own_dense_noise(guide, model.data)
             return
         self.trainer.model = model = with_forecast(model, self.trial.xs, self.trainer.generator)
         if not is_chosen and is_exact(self.trainer, self.trial.xs, lambda: self._forward.y):
@@ -74,7 +75,9 @@ class Schedule:
             self.trainer.model = guided
         elif self._is_likely_in_large_system(model):
             self._for_all_then_one(model.y)
-        elif not (self._has_many_values(model) and self._for_many_values(model.y)):
+        elif has_many and self._smoothed(model.y):
+            self._tune_smoother(model.y)
+        else:
             self._for_one(model.y)
 
     def _is_likely_in_large_system(self, model: Model) -> bool:
@@ -82,8 +85,7 @@ class Schedule:
         guide, dynamics = model.control.guide, model.dynamics
         if dynamics.d < _MANY_VALUES or not isinstance(guide, ForecastGuide) or model.evidence.route:
             return False
-        is_cheap = guide.is_additive or dynamics.diagonal
-        if not is_cheap or len(guide.columns) < model.evidence.observed.k:
+        if not (guide.is_additive or dynamics.diagonal) or len(guide.columns) < model.evidence.observed.k:
             return False
         some = self._forward.y[:_LIKELY_OF]
         start = model.chain.transition(0, self.trial.xs[0, :1].expand(len(some) + 1, -1))
@@ -115,27 +117,20 @@ class Schedule:
         dynamics = self.trainer.model.dynamics
         return not dynamics.diagonal and not dynamics.is_additive(self.trial.xs[:, :_COMPARED])
 
-    def _for_own_dense_noise(self, y: Tensor) -> bool:
-        """Start from a smoother, and refine it. Returns whether one could be fitted."""
-        trainer, wanted = self.trainer, self.wanted or _GOOD_FOR_ONE
-        if (guide := fit_end_guide(trainer.model.evidence, y)) is None:
-            return False
-        trainer.model = model = trainer.model.steered(guide=guide)
+    def _smoothed(self, y: Tensor) -> EndGuide | None:
+        """Give the model a smoother for y, if one can be fitted."""
+        if (guide := fit_end_guide(self.trainer.model.evidence, y)) is not None:
+            self.trainer.model, self.target = self.trainer.model.steered(guide=guide), "projected"
+        return guide
+
+    def _for_own_dense_noise(self, guide: EndGuide, y: Tensor) -> None:
+        """A path costs n³ a step, and a network would see too few. So it is tuned only on request."""
+        trainer, model, wanted = self.trainer, self.trainer.model, self.wanted or _GOOD_FOR_ONE
         is_good = has_small_sigma(model) and pilot_variance(model, trainer.generator) < -math.log(wanted)
         if not trainer.budget and not is_good and may_refine(model, guide, self.trial.xs):
             refine(trainer, guide, wanted)
-        self.target = "projected"
         if trainer.budget or (self.wanted and efficiency(trainer.model, y, 256, trainer.generator) < wanted):
             self._tune_smoother(y)
-        return True
-
-    def _for_many_values(self, y: Tensor) -> bool:
-        """Start from a smoother. Returns whether one could be fitted."""
-        if (guide := fit_end_guide(self.trainer.model.evidence, y)) is None:
-            return False
-        self.trainer.model, self.target = self.trainer.model.steered(guide=guide), "projected"
-        self._tune_smoother(y)
-        return True
 
     def _tune_smoother(self, y: Tensor) -> None:
         trainer, model = self.trainer, self.trainer.model
