@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-_UNROLLED = 4  # Up to this size, whole-batch arithmetic beats one LAPACK call for each matrix.
+_UNROLLED = 4  # Up to this size, whole-batch arithmetic beats one LAPACK call for each matrix,
+_LONG = 400  # and from this many matrices on, it beats `bmm` too.
 
 
 def matvec(matrix: Tensor, v: Tensor) -> Tensor:
@@ -23,22 +24,53 @@ def matvec(matrix: Tensor, v: Tensor) -> Tensor:
     return torch.bmm(v.unsqueeze(1), matrix.mT).squeeze(1)  # With a column instead, MKL is ten times slower.
 
 
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`. For a long batch of small matrices, several times faster if both are `batch_last`."""
+    if a.shape[-1] == 1:
+        return a * b
+    if not is_long(a):
+        return a @ b
+    columns, rows = a[..., None].unbind(-2), b[..., None, :, :].unbind(-2)
+    result = columns[0] * rows[0]
+    for column, row in zip(columns[1:], rows[1:]):
+        result.addcmul_(column, row)
+    return result
+
+
+def is_long(matrices: Tensor) -> bool:
+    rows, columns = matrices.shape[-2:]
+    return rows <= _UNROLLED >= columns and matrices.numel() >= _LONG * rows * columns
+
+
+def batch_last(matrices: Tensor) -> Tensor:
+    """The same values. In a long batch, each entry is then one vector in memory."""
+    if not is_long(matrices):
+        return matrices
+    return matrices.movedim((-2, -1), (0, 1)).contiguous().movedim((0, 1), (-2, -1))
+
+
 def row_sums(values: Tensor) -> Tensor:
     """`values.sum(1)`, which torch does slowly for a few columns."""
     return values[:, 0] if values.shape[1] == 1 else values @ values.new_ones(values.shape[1])
 
 
+def cholesky(matrix: Tensor) -> Tensor:
+    """L with L Lᵀ = `matrix`. It holds NaN where that is not positive definite."""
+    if matrix.shape[-1] == 1:
+        return matrix.sqrt()
+    root, failed = torch.linalg.cholesky_ex(matrix)
+    return root.masked_fill(failed[..., None, None] > 0, torch.nan) if failed.any() else root
+
+
 def cholesky_pair(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """L with L Lᵀ = `matrix` `(N, d, d)`, and L⁻¹. They hold NaN where it is not positive definite."""
+    """The `cholesky` root L of `matrix` `(N, d, d)`, and L⁻¹."""
     size = matrix.shape[1]
     if size == 1:
         root = matrix.sqrt()
         return root, root.reciprocal()
     if size > _UNROLLED or len(matrix) < 16 * size**2:
-        root, failed = torch.linalg.cholesky_ex(matrix)
-        root = root.masked_fill(failed[:, None, None] > 0, torch.nan)
-        identity = torch.eye(size, dtype=root.dtype, device=root.device)
-        return root, torch.linalg.solve_triangular(root, identity, upper=False)
+        root = cholesky(matrix)
+        return root, torch.linalg.solve_triangular(root, identity_like(root), upper=False)
     zero = torch.zeros_like(matrix[:, 0, 0])
     L, W = ([[zero] * size for _ in range(size)] for _ in range(2))
     for i in range(size):

@@ -131,9 +131,7 @@ class Observation:
         """
         states, z = self.dynamics.parted(x)
         rows = [states, *self.context.datum(self.covariates, groups, places, x)]
-        (g,) = self.context.guarded_call(
-            "observe", lambda *own: [self._call(*own)], rows, self._safe, groups, z
-        )
+        (g,) = self.context.guarded_call("observe", self._listed, rows, self._safe, groups, z)
         return g.to(x.dtype).expand(len(x), -1)
 
     def noise(self, times: int | None = None) -> Tensor:
@@ -213,6 +211,9 @@ class Observation:
         states = self.dynamics.shaped(x.double()) if self.is_precise else self.dynamics.shown(x)
         observe = partial(self.observe, **dict(zip(self.covariates, covariates)))
         return call_observe(observe, states, "log_ratio" if self.tilt else "observe")
+
+    def _listed(self, x: Tensor, *covariates: Tensor) -> list[Tensor]:
+        return [self._call(x, *covariates)]
 
     def _plain(self, x: Tensor) -> Tensor:
         return self._call(x, *self.context.datum(self.covariates, None, None, x))

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._base.calculus import zeroed
 from .._base.errors import FINER, TooCoarse
+from .._base.tracing import tracing
 from .._conditions.evidence import Evidence, Given
 from .._conditions.study import code_owners
 from .._sde.chain import START, Chain
@@ -195,7 +196,8 @@ class Model:
         """`count` particles for each y, through the first `steps` steps or all."""
         first, below = unborn(len(proposal.y), count, proposal.y.device), resample_below * self.resamples
         span = range(START, self.dynamics.K if steps is None else steps)
-        return run(self.chain, condition, proposal, span, first, generator, observers, below)
+        with tracing():
+            return run(self.chain, condition, proposal, span, first, generator, observers, below)
 
     def prepared(self, y: Tensor, shares: Shares | None = None) -> tuple[Given, ControlledProposal]:
         given = self.evidence.given(y)

@@ -44,11 +44,11 @@ def approximate(
     """η and J about the mean of `points`, and the factor in G. `earlier` is already part of their belief."""
     values = site.value(points.points.flatten(0, 2), rows).unflatten(0, points.points.shape[:3])
     g, slopes, residual = points.moments(values)
-    H, g = points.in_state(slopes).mT, g[..., None]
+    H, g = points.in_state(slopes), g[..., None]
     if gaussian is not None:
         factor = Factor(*(part[rows] for part in gaussian))
     else:
-        factor = _matched(site, rows, g, slopes.mT @ slopes + residual, earlier)
+        factor = _matched(site, rows, g, slopes @ slopes.mT + residual, earlier)
     blurred = H.mT @ shrinkage(factor.precision, residual)
     return blurred @ factor.gradient_at(g), symmetric(blurred @ factor.precision @ H), factor
 

@@ -120,8 +120,8 @@ class EndSmoother(Smoother):
         slope = (changes @ noise[:, None])[..., 0] + turns @ F.mT
         eta = turns @ noise - changes.flatten(2) @ (used @ F).flatten(1)[..., None] - slope @ g
         J = 2 * changes.flatten(2) @ (used[:, None] @ changes).flatten(2).mT - turns @ turns.mT
-        in_state, (slope, eta, J) = around.in_state, (part.double() for part in (slope, eta, J))
-        return in_state(slope).mT, in_state(eta), symmetric(in_state(in_state(J).mT))
+        in_state, (slope, eta, J) = around.in_state, (part.double().mT for part in (slope, eta, J))
+        return in_state(slope), in_state(eta).mT, symmetric(in_state(in_state(J).mT))
 
 
 def _pull(steps: Any, twists: Twists, smoothed: Belief) -> tuple[Tensor, Tensor]:

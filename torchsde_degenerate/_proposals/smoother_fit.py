@@ -14,6 +14,8 @@ from torch import Tensor
 
 from .._base.calculus import zeroed
 from .._base.limits import CALL_VALUES, NOISE_SLOPE_VALUES, check_memory
+from .._base.linalg import batch_last, cholesky_pair, product
+from .._base.tracing import tracing
 from .._conditions.observation import Observation
 from .._conditions.term import Site
 from .._sde.chain import Chain
@@ -39,6 +41,16 @@ class _Steps(NamedTuple):
     F: Tensor
     noise: Tensor  # The part of C that is the SDE's noise. The rest is what the line misses.
     F_slopes: Tensor | None  # ∂F/∂x_i, with i first.
+
+
+class Solution(NamedTuple):
+    """The linear chain given the data. Its `steps` A, b and C begin with the start."""
+
+    steps: tuple[Tensor, Tensor, Tensor]
+    information: tuple[Tensor, Tensor]  # η and J, of the potentials from each node on.
+    of_noise: tuple[Tensor, Tensor] | None  # The part of each node's own that comes from the size of σ.
+    shift: Tensor
+    covariance: Tensor
 
 
 class Smoother:
@@ -101,14 +113,11 @@ class Smoother:
         return SigmaPoints(belief, self.floor, self.eps)
 
     def _coefficients(self, k: int, points: Tensor) -> tuple[Tensor, Tensor]:
-        """b and σ at `points` `(steps, groups, P, n)` from step k on. A σ that is constant has one P."""
+        """b and σ at `points` `(steps, groups, P, n)` from step k on. A σ that all share has one P."""
         b, sigma = self.chain.across(k, points.flatten(1, 2))
-        b = b.view_as(points)
-        sigma = sigma.unflatten(1, points.shape[1:3] if sigma.shape[1] > 1 else (1, 1))
-        self.is_defined &= (b[:, :, 0].sum((0, 2)) + sigma[:, :, 0].sum((0, 2, 3))).isfinite()
-        sigma = zeroed(sigma)
-        return b, sigma[:, :, :1] if (sigma == sigma[:, :, :1]).all() else sigma
+        return b.view_as(points), sigma.unflatten(1, points.shape[1:3] if sigma.shape[1] > 1 else (1, 1))
 
+    @tracing()
     def _filtered(self) -> Belief:
         """Assumed-density filtering, which also makes the first factors."""
         at_node: dict[int, list[tuple[int, int]]] = {}
@@ -130,9 +139,9 @@ class Smoother:
             if k < self.K:
                 points, h = self._points(Belief(mean, covariance)), self.chain.dynamics.hs[k]
                 b, sigma = self._coefficients(k, points.points)
-                mean, slopes, residual = points.moments(torch.add(points.points, b, alpha=h))
-                noise = h * (sigma @ sigma.mT).mean(2)
-                mean, covariance = self._predicted(mean, slopes.mT @ slopes + residual, noise)
+                mean, root = points.spread(torch.add(points.points, b, alpha=h))
+                F = zeroed(sigma).transpose(2, 3).flatten(3) * math.sqrt(h / sigma.shape[2])
+                mean, covariance = self._predicted(mean, root @ root.mT, F @ F.mT)
         self.factors = [Factor(*map(torch.cat, zip(*rows))) for rows in factors]
         return Belief(*map(torch.cat, zip(*beliefs)))
 
@@ -141,23 +150,25 @@ class Smoother:
 
     def _all_coefficients(self, points: Tensor) -> tuple[Tensor, Tensor]:
         at_once = max(1, CALL_VALUES // (points[0].numel() * self.chain.dynamics.d))
-        self.is_defined.fill_(True)
         pieces = [self._coefficients(k, points[k : k + at_once]) for k in range(0, len(points), at_once)]
-        shape = max(sigma.shape[1:] for _, sigma in pieces)
-        return torch.cat([b for b, _ in pieces]), torch.cat(
-            [sigma.expand(len(b), *shape) for b, sigma in pieces]
-        )
+        sigmas = [one[:, :, :1] if (one == one[:, :, :1]).all() else one for _, one in pieces]
+        shape = max(one.shape[1:] for one in sigmas)
+        sigmas = [one.expand(len(b), *shape) for one, (b, _) in zip(sigmas, pieces)]
+        return torch.cat([b for b, _ in pieces]), torch.cat(sigmas)
 
     def _linearised(self, belief: Belief) -> tuple[_Steps, Tensor, Tensor]:
         """The steps, and the potentials at each node."""
         points = self._points(Belief(*(part[:-1] for part in belief)))
         b, sigma = self._all_coefficients(points.points)
+        self.is_defined = (b[:, :, 0].sum((0, 2)) + sigma[:, :, 0].sum((0, 2, 3))).isfinite()
         hs = self.chain.dynamics.clock.diff()[: self.K, None, None, None]
-        mean, A, residual = points.line(points.points + hs * b)
-        F, self.is_additive = sigma * hs.sqrt()[..., None], sigma.shape[2] == 1
-        noise, F_slopes = (F @ F.mT).mean(2), None
+        mean, A, residual = points.line(torch.addcmul(points.points, hs, b))
+        F, self.is_additive = zeroed(sigma) * hs.sqrt()[..., None], sigma.shape[2] == 1
+        every = F.transpose(2, 3).flatten(3)
+        noise, F_slopes = batch_last(every @ every.mT / F.shape[2]), None
         if not self.is_additive and F.numel() <= NOISE_SLOPE_VALUES:
-            F_slopes = points.in_state(points.moments(F.flatten(3))[1]).unflatten(3, F.shape[3:])
+            F_slopes = points.in_state(points.spread(F.flatten(3))[1][..., : A.shape[3]])
+            F_slopes = F_slopes.mT.unflatten(3, F.shape[3:])
         F = F[:, :, 0].expand(*A.shape[:3], -1)
         steps = _Steps(A, (mean - belief.mean[1:])[..., None], noise + residual, F, noise, F_slopes)
 
@@ -172,32 +183,34 @@ class Smoother:
             J[nodes] += zeroed(parts[1])
         return steps, eta, J
 
-    def _smoothed(self, belief: Belief, steps: _Steps, eta: Tensor, J: Tensor) -> tuple[Twists, Belief]:
+    def _solved(self, belief: Belief, steps: _Steps, eta: Tensor, J: Tensor) -> Solution:
         """Adds to `eta` and `J`, in place, what the size of the noise says of the state."""
-        A, b, C, F, _, F_slopes = steps
+        A, b, C, _, _, F_slopes = steps
         if F_slopes is not None:
             noise, share = self._large_noise(steps)
-            A = A + (F_slopes @ (share * noise)[:, :, None])[..., 0].mT
-            steps = steps._replace(A=A)
+            A = A + product(F_slopes, (share * noise)[:, :, None])[..., 0].mT
         start = torch.zeros_like(A[0]), (self.prior.mean - belief.mean[0])[..., None], self.prior.covariance
-        all_A, all_b, all_C = (torch.cat([first[None], rest]) for first, rest in zip(start, (A, b, C)))
-        own_eta, own_J = torch.zeros_like(b), torch.zeros_like(A)
-        for is_final in (True,) if F_slopes is None else (False, True):
-            total_eta, total_J = backward_information(A, b, C, eta, J)
-            shift, covariance = marginals(all_A, all_b, all_C, total_eta, total_J)
-            M = shrinkage(C, total_J[1:]).mT
-            pull, curvature = M @ (total_eta[1:] - total_J[1:] @ b), symmetric(M @ total_J[1:])
-            if F_slopes is not None and not is_final:
-                own_eta, own_J = _noise_potentials(
-                    steps, F_slopes, pull, curvature, Belief(shift[:-1], covariance[:-1]), 1 - share
-                )
-                eta[:-1] += own_eta
-                J[:-1] += own_J
-        later = (A.mT @ pull + own_eta)[..., 0], symmetric(A.mT @ curvature @ A) + own_J
-        twists = Twists(
-            belief.mean, covariance, total_eta[..., 0], total_J, *later, F, torch.zeros_like(b[..., 0, 0])
-        )
-        return twists, Belief(belief.mean + shift[..., 0], covariance)
+        all_A, all_b, all_C = (batch_last(torch.cat([one[None], rest])) for one, rest in zip(start, (A, b, C)))
+
+        def solution(of_noise: tuple[Tensor, Tensor] | None) -> Solution:
+            information = backward_information(all_A[1:], all_b[1:], all_C[1:], eta, J)
+            return Solution((all_A, all_b, all_C), information, of_noise, *marginals(all_A, all_b, all_C, *information))
+
+        if F_slopes is None:
+            return solution(None)
+        own_eta, own_J = _noise_potentials(solution(None), steps.F, F_slopes, 1 - share)
+        eta[:-1] += own_eta
+        J[:-1] += own_J
+        return solution((own_eta, own_J))
+
+    def _smoothed(self, belief: Belief, steps: _Steps, eta: Tensor, J: Tensor) -> tuple[Twists, Belief]:
+        found = self._solved(belief, steps, eta, J)
+        A, (eta, J), (pull, curvature) = found.steps[0][1:], found.information, _pulls(found)
+        own_eta, own_J = found.of_noise or (0, 0)
+        later_J = symmetric(product(product(A.mT, curvature), A)) + own_J
+        tables = found.covariance, eta[..., 0], J, (product(A.mT, pull) + own_eta)[..., 0], later_J, steps.F
+        twists = Twists(belief.mean, *(one.contiguous() for one in tables), torch.zeros_like(A[..., 0, 0]))
+        return twists, Belief(belief.mean + found.shift[..., 0], found.covariance)
 
     def _large_noise(self, steps: _Steps) -> tuple[Tensor, Tensor]:
         """The noise of the reference path, and the share of it about which σ(x) w is to be linearised.
@@ -205,7 +218,8 @@ class Smoother:
         That share is one on the way to a datum that needs many sds of noise, where Fisher scoring diverges.
         """
         padded = steps.C + torch.diag_embed((1e-3 * self.floor).square())
-        noise = zeroed(steps.F.mT @ torch.linalg.solve_ex(padded, -steps.b).result)
+        inverse = cholesky_pair(padded.flatten(0, 1))[1].unflatten(0, padded.shape[:2])
+        noise = zeroed(product(steps.F.mT, product(inverse.mT, product(inverse, -steps.b))))
         ks = torch.arange(len(noise), device=noise.device)
         intervals = torch.searchsorted(ks.new_tensor(self.nodes), ks, right=True)
         energies = noise.new_zeros(len(self.nodes) + 1, *noise.shape[1:]).index_add(
@@ -226,14 +240,20 @@ def kept(new: Tables, old: Tables) -> Tables:
     return type(new)(*(torch.where(sound.view(-1, *[1] * (a.ndim - 2)), a, b) for a, b in zip(new, old)))
 
 
-def _noise_potentials(
-    steps: _Steps, F_slopes: Tensor, pull: Tensor, curvature: Tensor, posterior: Belief, share: Tensor
-) -> tuple[Tensor, Tensor]:
+def _pulls(found: Solution) -> tuple[Tensor, Tensor]:
+    """By step: the gradient and curvature of the later data's log likelihood, in the mean of the next state."""
+    (_, b, C), (eta, J) = ([one[1:] for one in part] for part in found[:2])
+    M = shrinkage(C, J).mT
+    return product(M, eta - product(J, b)), symmetric(product(M, J))
+
+
+def _noise_potentials(found: Solution, F: Tensor, F_slopes: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
     """Data that needed much noise favour states with a large σ: one step of Fisher scoring for that."""
-    (shift, covariance), carried = posterior, curvature @ steps.A
-    pull = pull - carried @ shift
-    informed = symmetric(curvature - carried @ covariance @ carried.mT)
-    excess = (share * pull @ pull.mT - informed) @ steps.F
+    pull, curvature = _pulls(found)
+    carried = product(curvature, found.steps[0][1:])
+    pull = pull - product(carried, found.shift[:-1])
+    informed = symmetric(curvature - product(product(carried, found.covariance[:-1]), carried.mT))
+    excess = product(share * pull * pull.mT - informed, batch_last(F))
     flat = F_slopes.flatten(3)
     J = 2 * symmetric(flat @ (informed[:, :, None] @ F_slopes).flatten(3).mT)
     return flat @ excess.flatten(2)[..., None], J

@@ -7,7 +7,8 @@ import math
 import torch
 from torch import Tensor
 
-from .scans import backward_information, log_determinant, marginals, shrinkage
+from .._base.linalg import product
+from .scans import log_determinant, shrinkage
 from .sigma_points import Belief
 from .sites import Factor, _root, _standard_points
 from .smoother_fit import Smoother
@@ -26,13 +27,12 @@ class ScoringSmoother(Smoother):
 
     def solved(self, belief: Belief) -> tuple[Belief, Tensor]:
         """The smoothed belief, and the terms of the start and of each step."""
-        (A, b, C, *_), eta, J = self._linearised(belief)
-        eta, J = backward_information(A, b, C, eta, J)
-        start = torch.zeros_like(A[0]), (self.prior.mean - belief.mean[0])[..., None], self.prior.covariance
-        A, b, C = (torch.cat([first[None], rest]) for first, rest in zip(start, (A, b, C)))
-        shift, covariance = marginals(A, b, C, eta, J)
-        pull = shrinkage(J, C) @ (eta - J @ (A @ shift.roll(1, 0) + b))
-        log_steps = -0.5 * ((pull * (C @ pull)).sum((2, 3)) + log_determinant(C, J))
+        (A, b, C), (eta, J), of_noise, shift, covariance = self._solved(belief, *self._linearised(belief))
+        pull = product(shrinkage(J, C), eta - product(J, product(A, shift.roll(1, 0)) + b))
+        log_steps = -0.5 * (product(pull.mT, product(C, pull))[..., 0, 0] + log_determinant(C, J))
+        if of_noise is not None:  # Without this, the model would be blind to a hidden variance.
+            eta, J = of_noise
+            log_steps[1:] += product(shift[:-1].mT, eta - product(J, shift[:-1]) / 2)[..., 0, 0]
         return Belief(belief.mean + shift[..., 0], covariance), log_steps
 
     def _log_site(self, position: int, belief: Belief, smoothed: Belief) -> Tensor:

@@ -20,8 +20,9 @@ from torch.nn.functional import pad
 
 from .._base.guarding import guarded
 from .._base.inputs import check_shape
-from .._base.linalg import identity_like, row_sums
+from .._base.linalg import row_sums
 from .._base.random import normal
+from .._base.tracing import Function, tracing
 from .context import Context, by_row
 from .dynamics import Dynamics, scale_noise
 from .grid import Grid
@@ -67,11 +68,16 @@ def standard_log_density(noise: Tensor) -> Tensor:
     return -0.5 * (row_sums(noise.square()) + noise.shape[1] * math.log(2 * math.pi))
 
 
+def _unbound(times: Tensor | None) -> Sequence[Any]:
+    """An SDE that does not read the time gets none."""
+    return [None] * 4 if times is None else times.unbind()
+
+
 class _Stages(NamedTuple):
     """`(K, subjects, ...)`."""
 
     times: Tensor  # As a scheme takes them.
-    lengths: Tensor  # For how long each has drift, and the root of how long it has noise.
+    lengths: Tensor  # For how long each has drift, the root of how long it has noise, and both over the step's.
     changes: Tensor  # Whether it begins with an intervention.
 
 
@@ -145,24 +151,18 @@ class Chain:
 
         The leading axes of σ are those of `xs`, or ones where all share it.
         """
-        count, identity = len(xs), identity_like(xs)[None]
-        if count > 1 and self._takes_many_times(xs):
-            groups, moved = self.context.blocks(None, xs[0]), xs
-            if self.change is not None:
-                moved = torch.stack([self._intervened(k, x, None) for k, x in enumerate(xs, first)])
-            steps = torch.arange(first, first + count, device=xs.device).repeat_interleave(len(groups))
-            b, sigma = self._coefficients(steps, moved.flatten(0, 1), groups.repeat(count))
-            b, matrix = b.view_as(xs), sigma.left(identity)
-            b = (
-                b
-                if moved is xs
-                else b + (moved - xs) / self.dynamics.clock.diff()[first:][:count, None, None]
-            )
-            return b, matrix[None] if len(matrix) == 1 else matrix.unflatten(0, xs.shape[:2])
-        drifts, sigmas = zip(*(self.at(k, x) for k, x in enumerate(xs, first)))
-        return torch.stack(drifts), torch.stack(
-            torch.broadcast_tensors(*(one.left(identity) for one in sigmas))
-        )
+        if (count := len(xs)) == 1 or not self._takes_many_times(xs):
+            drifts, sigmas = zip(*(self.at(k, x) for k, x in enumerate(xs, first)))
+            return torch.stack(drifts), torch.stack(torch.broadcast_tensors(*(one.matrix() for one in sigmas)))
+        groups, moved = self.context.blocks(None, xs[0]), xs
+        if self.change is not None:
+            moved = torch.stack([self._intervened(k, x, None) for k, x in enumerate(xs, first)])
+        steps = torch.arange(first, first + count, device=xs.device).repeat_interleave(len(groups))
+        b, sigma = self._coefficients(steps, moved.flatten(0, 1), groups.repeat(count))
+        b, matrix = b.reshape(xs.shape), sigma.matrix()
+        if moved is not xs:
+            b = b + (moved - xs) / self.dynamics.clock.diff()[first:][:count, None, None]
+        return b, matrix[None] if len(matrix) == 1 else matrix.unflatten(0, xs.shape[:2])
 
     def simulate(
         self, num: int, generator: torch.Generator, dtype: torch.dtype, steps: int | None = None
@@ -176,8 +176,9 @@ class Chain:
         """The paths that the increments `dB` drive from the start."""
         xs = dB.new_empty(len(dB) + 1, dB.shape[1], self.dynamics.n)
         xs[0] = self.start.draw(dB.shape[1], generator)
-        for k, (increment, h) in enumerate(zip(dB, self.dynamics.hs)):
-            xs[k + 1] = self.transition(k, xs[k]).next(increment / math.sqrt(h))
+        with tracing():
+            for k, (increment, h) in enumerate(zip(dB, self.dynamics.hs)):
+                xs[k + 1] = self.transition(k, xs[k]).next(increment / math.sqrt(h))
         return xs
 
     def probe(self, x: Tensor, times: Tensor | None = None) -> list[Tensor]:
@@ -193,62 +194,51 @@ class Chain:
 
     def _takes_many_times(self, xs: Tensor) -> bool:
         """An SDE that reads the time must be mapped over it, which one row is enough to try."""
-        if self.dynamics.reads_time and self.context.maps("sde", True):
+        if self.dynamics.reads_time and self.context.maps("sde", False, True):
             first = xs.new_zeros(1, dtype=torch.long)
             self._coefficients(first, xs[0, :1], first)
-        return not self.dynamics.reads_time or self.context.maps("sde", True)
+        return not self.dynamics.reads_time or self.context.maps("sde", False, True)
 
     def _coefficients(self, steps: Tensor | int, x: Tensor, groups: Tensor) -> tuple[Tensor, Sigma]:
         """With each block in its own group, and at its own step."""
-        dynamics, scheme = self.dynamics, self.grid.steps.scheme
-
-        def coefficients(times: Sequence[Tensor], x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-            b, sigma = scheme.coefficients(dynamics, times, lengths[:, :1], x)
-            return b, sigma.values() if dynamics.diagonal else sigma.matrix()
-
-        (b, g), lengths = self._staged(coefficients, steps, groups, x)
-        hs = dynamics.hs[steps] if isinstance(steps, int) else by_row(dynamics.clock.diff()[steps, None], x)
-        sigma: Sigma = Diagonal(g) if dynamics.diagonal else Dense(g)
-        b = b * (lengths[:, :1] / hs)
-        if self.grid.subjects > 1:
-            sigma = sigma.scaled(lengths[:, 1:] / hs**0.5)
-        if effects := dynamics.n - dynamics.size:
-            b, sigma = (
-                pad(b, (0, effects)),
-                Dense(pad(sigma.left(identity_like(b)[None]), (0, 0, 0, effects))),
-            )
+        b, g = self._staged(self._stage_coefficients, steps, groups, x)
+        sigma: Sigma = Diagonal(g) if self.dynamics.diagonal else Dense(g)
+        if effects := self.dynamics.n - self.dynamics.size:
+            return pad(b, (0, effects)), Dense(pad(sigma.matrix(), (0, 0, 0, effects)))
         return b, sigma
 
     def _skew(self, k: int, mean: Tensor, noise: Tensor, groups: Tensor | None) -> Tensor:
-        def skew(times: Sequence[Tensor], mean: Tensor, lengths: Tensor, noise: Tensor) -> tuple[Tensor]:
-            return (self.grid.steps.scheme.skew(self.dynamics, times, lengths[:, 1:], mean, noise),)
+        (values,) = self._staged(self._stage_skew, k, self.context.blocks(groups, mean), mean, noise)
+        effects = mean.shape[1] - values.shape[1]
+        return pad(values.nan_to_num(0), (0, effects)) if effects else values.nan_to_num(0)
 
-        (values,), _ = self._staged(skew, k, self.context.blocks(groups, mean), mean, noise)
-        return pad(values.nan_to_num(0), (0, mean.shape[1] - values.shape[1]))
+    def _stage_coefficients(self, x: Tensor, lengths: Tensor, times: Tensor | None = None) -> list[Tensor]:
+        duration, _, share, root_share = lengths.split(1, 1)
+        b, sigma = self.grid.steps.scheme.coefficients(self.dynamics, _unbound(times), duration, x)
+        sigma = sigma.scaled(root_share) if self.grid.subjects > 1 else sigma
+        return [b * share, sigma.values() if self.dynamics.diagonal else sigma.matrix()]
+
+    def _stage_skew(
+        self, mean: Tensor, lengths: Tensor, noise: Tensor, times: Tensor | None = None
+    ) -> list[Tensor]:
+        return [self.grid.steps.scheme.skew(self.dynamics, _unbound(times), lengths[:, 1:2], mean, noise)]
 
     def _staged(
-        self,
-        function: Callable[..., Sequence[Tensor]],
-        steps: Tensor | int,
-        groups: Tensor,
-        x: Tensor,
-        *more: Tensor,
-    ) -> tuple[Sequence[Tensor], Tensor]:
-        """`function(times, states, lengths, *more)` with each block's own stage, and those lengths by row."""
-        places = steps, self.context.subject_of(groups) % self.grid.subjects
-        lengths, (states, z) = by_row(self._stages.lengths[places], x), self.dynamics.parted(x)
-        rows, times = [states, lengths, *more], None
-        if not self.dynamics.reads_time:
-            timed = partial(function, [None] * 4)
-        elif isinstance(steps, int) and self.grid.subjects == 1:
-            timed = partial(function, self._plain_stages[steps][0])
+        self, function: Function, steps: Tensor | int, groups: Tensor, x: Tensor, *more: Tensor
+    ) -> Sequence[Tensor]:
+        """`function(states, lengths, *more, times)`, with each block's own stage."""
+        context, stages, (states, z), times = self.context, self._stages, self.dynamics.parted(x), None
+        if isinstance(steps, int) and self.grid.subjects == 1:
+            lengths = stages.lengths[steps]
+            if self.dynamics.reads_time and context.varies("sde") and context.maps("sde", True, True):
+                times = stages.times[steps].expand(len(groups), -1)  # So that a trace can serve every step.
+            elif self.dynamics.reads_time:
+                function = partial(function, times=stages.times[steps, 0])
         else:
-            times = self._stages.times[places]
-
-            def timed(*block: Tensor) -> Sequence[Tensor]:  # type: ignore[misc]
-                return function(block[-1].unbind(), *block[:-1])
-
-        return self.context.guarded_call("sde", timed, rows, self._safe, groups, z, times), lengths
+            places = steps, context.subject_of(groups) % self.grid.subjects
+            lengths = by_row(stages.lengths[places], x)
+            times = stages.times[places] if self.dynamics.reads_time else None
+        return context.guarded_call("sde", function, [states, lengths, *more], self._safe, groups, z, times)
 
     def _intervened(self, k: int, x: Tensor, groups: Tensor | None) -> Tensor:
         if k not in self._intervening:
@@ -305,7 +295,8 @@ class Chain:
                 rounding = 8 * torch.finfo(like.dtype).eps * torch.maximum(begin.abs(), end.abs())
                 inside = rounding.clamp(_INSIDE * durations, _MOST_INSIDE * durations)
                 times = torch.stack([begin, begin + inside, (begin + end) / 2, end - inside], 2).to(like)
-                lengths = torch.stack([durations, grid.noise_clock.diff(dim=0).sqrt()], 2).to(like.device)
+                roots, hs = grid.noise_clock.diff(dim=0).sqrt(), grid.ts.diff()[:, None]
+                lengths = torch.stack([durations, roots, durations / hs, roots / hs.sqrt()], 2).to(like.device)
                 self._shared["stages"] = _Stages(times, lengths, grid.changes[:-1].to(like.device))
         return self._shared["stages"]
 
@@ -315,5 +306,5 @@ class Chain:
         if "plain" not in self._shared:
             with torch.inference_mode(False):
                 times = zip(*(one.unbind() for one in self._stages.times[:, 0].T))
-            self._shared["plain"] = list(zip(times, *self._stages.lengths[:, 0].T.tolist()))
+            self._shared["plain"] = list(zip(times, *self._stages.lengths[:, 0, :2].T.tolist()))
         return self._shared["plain"]

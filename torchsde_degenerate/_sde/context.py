@@ -9,6 +9,7 @@ Rows belong to groups in blocks. `groups` `(R,)` gives the group of each of R eq
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -21,8 +22,8 @@ from torch.distributions import Transform, biject_to, constraints
 
 from .._base.guarding import guarded
 from .._base.substitution import Substitution, changed
+from .._base.tracing import Function, traced
 
-Function = Callable[..., Sequence[Tensor]]  # Each result has one row, or one for each that it was given.
 Probe = Callable[[], Sequence[Tensor]]
 
 _NUDGE = 0.05  # Of a tensor's size, by which it is changed to see whether a change is followed.
@@ -87,7 +88,7 @@ class Context:
     effects: Sequence[Effect] = ()
     pinned: Table = Table()
     dependences: dict[str, Dependence] = field(default_factory=dict)
-    _unmappable: set[tuple[str, bool]] = field(default_factory=set)
+    _unmappable: set[tuple[str, bool, bool]] = field(default_factory=set)  # As `maps` takes them.
     _rejecting: set[str] = field(default_factory=set)  # The parts that have raised an error on some rows.
 
     @property
@@ -191,35 +192,32 @@ class Context:
     ) -> Sequence[Tensor]:
         """`function(*rows)`, which runs that `part` of the user's code, with each row in its own group.
 
-        `z` holds each row's random effects. `times` has an entry for each block, which is passed last.
+        Any of the later `rows`, and any result, may have one row that holds for all. `z` holds each row's
+        random effects. `times` has an entry for each block, which is passed last.
         """
-        dependence = self.dependence(part)
-        if not any(dependence[:2]) and times is None:
+        varies, has_times = self.varies(part), times is not None
+        if not varies and not has_times:
             return function(*rows)
         groups = self.blocks(groups, rows[0])
-        if dependence.on_effects:
-            groups, times = by_row(groups, rows[0]), None if times is None else by_row(times, rows[0])
-        found = self._tabled(groups) if dependence.on_tables else {}
-        if dependence.on_effects and z is not None:
-            moved = zip(self.effects, self.effect_values(groups, z))
-            found |= {id(effect.tensor): (effect.tensor, values) for effect, values in moved}
-        tensors, values = [tensor for tensor, _ in found.values()], [values for _, values in found.values()]
-        blocks = [one.unflatten(0, (len(groups), -1)) for one in rows] + ([] if times is None else [times])
+        extras = [one for one in (z if self.dependence(part).on_effects else None, times) if one is not None]
 
-        is_mappable = self.maps(part, times is not None)
-        if is_mappable and times is None and not dependence.on_effects and self._is_one_point:
-            with Substitution(tensors, [one[0] for one in values]):
-                return function(*rows)
-        if is_mappable:
+        def mapped(*inputs: Tensor) -> Sequence[Tensor]:
+            return _mapped(function, *self._blocked(part, inputs, len(rows), groups, has_times), randomness)
+
+        if self.maps(part, varies, has_times):
             with suppress(Exception):  # An error that is not vmap's own comes again from the loop.
-                return _mapped(function, Table(tensors, values), blocks, randomness)
-        results = _looped(function, Table(tensors, values), blocks)
-        self._unmappable.add((part, times is not None))
+                if inspect.ismethod(function) and randomness == "error":  # A closure is new at each call.
+                    return traced(function, groups, mapped, [*rows, *extras])
+                return mapped(*rows, *extras)
+        table, blocks = self._blocked(part, [*rows, *extras], len(rows), groups, has_times)
+        results = self._looped(part, function, table, blocks, has_times)
+        self._unmappable.add((part, varies, has_times))
         return results
 
-    def maps(self, part: str, over_time: bool) -> bool:
-        """Whether `call` can still hope to use `vmap`."""
-        return self.dependence(part).is_substituted and (part, over_time) not in self._unmappable
+    def maps(self, part: str, over_groups: bool, over_time: bool) -> bool:
+        """Whether `call` can still hope to use `vmap` for that."""
+        is_substituted = self.dependence(part).is_substituted or not over_groups
+        return is_substituted and (part, over_groups, over_time) not in self._unmappable
 
     def guarded_call(
         self,
@@ -244,7 +242,7 @@ class Context:
 
         def by_place(marked: Tensor) -> Sequence[Tensor]:
             own = marked[:, -1].long()
-            states = [marked[:, :-1].to(first), *(one[own] for one in rows[1:])]
+            states = [marked[:, :-1].to(first), *(by_row(one, first)[own] for one in rows[1:])]
             effects, when = (None if one is None else by_row(one, first)[own] for one in (z, times))
             return self.call(part, function, states, by_row(blocks, first)[own], effects, when, randomness)
 
@@ -257,9 +255,46 @@ class Context:
             values = values.to(first).expand(len(first), -1).masked_fill(failed[:, None], math.nan)
         return values, *others
 
-    @property
-    def _is_one_point(self) -> bool:
-        return not self.by_subject.tensors and len(self.by_point.values[0]) == 1
+    def _blocked(
+        self, part: str, inputs: Sequence[Tensor], count: int, groups: Tensor, has_times: bool
+    ) -> tuple[Table, list[Tensor]]:
+        """By block: the values of the user's tensors, and the arguments. `inputs` are `count` rows, z, times."""
+        dependence, rows, times = self.dependence(part), inputs[:count], inputs[len(inputs) - has_times :]
+        if dependence.on_effects:
+            groups, times = by_row(groups, rows[0]), [by_row(one, rows[0]) for one in times]
+        found = self._tabled(groups) if dependence.on_tables else {}
+        if len(inputs) > count + has_times:
+            moved = zip(self.effects, self.effect_values(groups, inputs[count]))
+            found |= {id(effect.tensor): (effect.tensor, values) for effect, values in moved}
+        size = len(groups)
+        blocks = [one.unflatten(0, (size, -1)) if len(one) > 1 else one.expand(size, *one.shape) for one in rows]
+        return Table(*zip(*found.values())), [*blocks, *times]
+
+    def _looped(
+        self, part: str, function: Function, table: Table, blocks: Sequence[Tensor], has_times: bool
+    ) -> list[Tensor]:
+        """With the tensors really changed, once for each set of blocks that has the same values."""
+        size, count = blocks[0].shape[:2]
+        keys = [one.reshape(size, -1).double().nan_to_num() for one in table.values]
+        keys = torch.cat([blocks[0].new_zeros(size, 1).double(), *keys], 1)
+        _, kinds, sizes = keys.unique(dim=0, return_inverse=True, return_counts=True)
+        order, results = kinds.argsort(stable=True), []
+        for own in order.split(sizes.tolist()):
+            some, values = [one[own] for one in blocks], [one[own[0]] for one in table.values]
+            with changed(table.tensors, values):
+                found = self._over_time(part, function, some) if has_times else function(*_joined(some))
+                # A result may be a view of a tensor that is about to change.
+                results.append([one.expand(len(own) * count, *one.shape[1:]).clone() for one in found])
+        back = order.argsort()
+        return [torch.cat(column).unflatten(0, (size, count))[back].flatten(0, 1) for column in zip(*results)]
+
+    def _over_time(self, part: str, function: Function, blocks: Sequence[Tensor]) -> Sequence[Tensor]:
+        if self.maps(part, False, True):
+            with suppress(Exception):
+                return _mapped(function, Table(), blocks, "error")
+        results, count = [function(*block) for block in zip(*blocks)], blocks[0].shape[1]
+        self._unmappable.add((part, False, True))
+        return [torch.cat([one.expand(count, *one.shape[1:]) for one in column]) for column in zip(*results)]
 
     def _tabled(self, groups: Tensor) -> dict[int, tuple[Tensor, Tensor]]:
         """By their identity: the tensors that have a table, with the rows of those groups."""
@@ -299,13 +334,8 @@ def _mapped(function: Function, table: Table, blocks: Sequence[Tensor], randomne
     ]
 
 
-def _looped(function: Function, table: Table, blocks: Sequence[Tensor]) -> list[Tensor]:
-    results, count = [], blocks[0].shape[1]
-    for j, block in enumerate(zip(*blocks)):
-        with changed(table.tensors, [values[j] for values in table.values]):
-            # A result may be a view of a tensor that is about to change.
-            results.append([one.expand(count, *one.shape[1:]).clone() for one in function(*block)])
-    return [torch.cat(column) for column in zip(*results)]
+def _joined(blocks: Sequence[Tensor]) -> list[Tensor]:
+    return [_rows(one, blocks[0].shape[1]) for one in blocks]
 
 
 def _rows(blocks: Tensor, count: int) -> Tensor:

@@ -92,6 +92,9 @@ class Diagonal(Sigma):
     def __init__(self, g: Tensor) -> None:
         self.g = g
 
+    def matrix(self) -> Tensor:
+        return torch.diag_embed(self.g)
+
     def apply(self, v: Tensor) -> Tensor:
         return self.g * v
 
