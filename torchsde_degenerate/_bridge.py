@@ -35,7 +35,8 @@ from ._samples import Samples
 from ._sampling import JUDGED_FROM, MOST_DRAWN, Sampler, is_collapsed
 from ._sde.schemes import EULER
 from ._sde.torchsde import FlatSDE
-from ._training.refitting import around_control, like_fitted, refreshed, regridded, restudied
+from ._training.carrying import like_fitted
+from ._training.refitting import around_control, refreshed, regridded, restudied
 from ._training.series import Part, adapt
 from ._training.setup import Problem, read_y
 

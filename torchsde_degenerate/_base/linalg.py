@@ -15,7 +15,7 @@ def matvec(matrix: Tensor, v: Tensor) -> Tensor:
     if groups == 1:
         return v * matrix[0, :, 0] if matrix.shape[2] == 1 else v @ matrix[0].T
     if groups != v.shape[0]:
-        return (v.unflatten(0, (groups, -1)) @ matrix.mT).flatten(0, 1)
+        return product(v.unflatten(0, (groups, -1)), matrix.mT).flatten(0, 1)
     if matrix.shape[2] <= _UNROLLED:
         result = matrix[..., 0] * v[:, :1]
         for j in range(1, matrix.shape[2]):

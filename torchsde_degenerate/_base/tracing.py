@@ -83,7 +83,8 @@ class _Operation(NamedTuple):
 
 class _Trace:
     def __init__(self, values: list[Any], operations: list[_Operation], results: list[int]) -> None:
-        self.values, self.results, self.steps, needed = values, results, [], set(results)
+        self.values, self.results, needed = values, results, set(results)
+        self.steps: list[tuple[Any, ...]] = []
         for one in reversed(operations):
             if one.result in needed or one.has_effect:
                 self.steps.append((*one[:4], set(one.arguments) - needed))  # With those that it uses last.

@@ -30,19 +30,6 @@ class BatchSmoother(ScoringSmoother):
         self.factors = [factor and Factor(*map(self._tiled, factor)) for factor in guide.factors]
         return Belief(self._tiled(guide.twists.mean), self._tiled(guide.twists.covariance))
 
-    def carried(self, guide: SeriesGuide, ts: Tensor) -> Belief:
-        """Take the factors of a guide on the grid `ts`, and return its belief on this one."""
-        if len(guide.factors) == len(self.factors):
-            self.factors = list(guide.factors)
-        mean, covariance = guide.twists.mean, guide.twists.covariance
-        own, ts = self.chain.grid.ts[: self.K + 1], ts[: len(mean)]
-        right = torch.searchsorted(ts, own).clamp(1, len(ts) - 1)
-        shares = ((own - ts[right - 1]) / (ts[right] - ts[right - 1])).clamp(0, 1).to(mean)[:, None, None]
-        return Belief(
-            torch.lerp(mean[right - 1], mean[right], shares),
-            torch.lerp(covariance[right - 1], covariance[right], shares[..., None]),
-        )
-
     def log_likelihood(self, belief: Belief, rounds: int) -> Tensor:
         """`(groups,)`, after that many linearisations. It is −∞ where the model is undefined."""
         # Matching a potential's moments is the dearest part, so until the last round its factor is kept.

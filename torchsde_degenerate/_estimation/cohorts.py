@@ -12,6 +12,7 @@ from .._proposals.defensive import Shares
 from .._proposals.model import Model
 from .._proposals.runs import checked_run
 from .._proposals.smoother import SeriesGuide
+from .._training.carrying import carried
 from .._training.series import CAUTIOUS
 
 _FEW = 16  # Subjects, that are not worth splitting up. Nor does one get more times the paths of another.
@@ -40,7 +41,7 @@ class Cohort:
     @property
     def is_guided(self) -> bool:
         """Pilot runs may have found that no guide does best."""
-        return self.anchor is not None and bool(self.anchor.twists.J.any())
+        return self.anchor is not None and bool(self.anchor.modes[0].twists.J.any())
 
     def paths(self, count: int) -> int:
         return max(count * self.effort, _DEFENDED_PATHS * self.has_defences)
@@ -51,6 +52,13 @@ class Cohort:
             sites = model.evidence.given(model.data).sites()
         anchor = self.anchor.select(own).for_sites(sites) if self.anchor and sites else None
         return replace(self, rows=self.rows[own], model=model, has_sites=bool(sites), anchor=anchor)
+
+    def carried_to(self, whole: Model) -> Cohort:
+        """On the steps of `whole`, which is for all the subjects."""
+        model = whole.for_rows(whole.data, self.rows)
+        model = carried(self.model.steered(guide=self.anchor), model) or model
+        anchor = guide if isinstance(guide := model.control.guide, SeriesGuide) else None
+        return replace(self, model=model, anchor=anchor, has_poor_guide=self.has_poor_guide and bool(anchor))
 
     def defend(self, variances: Tensor) -> None:
         """Mix in paths of the SDE itself, since more paths are no help against weights with a heavy tail.

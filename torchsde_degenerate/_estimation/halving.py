@@ -7,6 +7,7 @@ correction is carried along, and a grid costs no paths.
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -14,21 +15,20 @@ from torch import Tensor
 
 from .._base.calculus import zeroed
 from .._base.random import systematic
-from .._ladder.climbing import TOLERANCE, TOLERANCE_PER_DATUM
 from .._ladder.extrapolation import extrapolated
 from .._smc.weights import normalised
 from .findings import Findings
-from .newton import Quadratic, jackknife
+from .newton import Quadratic, Undefined, ascend, jackknife, quadratic
 from .objective import Objective
-from .refinement import Summit, approach, remeasured
+from .refinement import SHIFT, Summit, resumed
 
-_SHIFT = 0.1  # The tolerance of an estimate, in standard errors.
 _MOST_HALVINGS = 6
 _TRIED_DRAWS, _OFFSETS = 96, [half / 2 for half in range(-8, 9)]  # And points on a line, in posterior sds.
 _REMAINDER = 1.5  # A grid's error over what one halving changes: 4/3 at second order, and 2 at first.
+_SHORT = 4  # Tolerances. A halving that changes more leaves an error of over one, even at second order.
 _UNSOUND = 0.3  # In standard errors: an error from the steps at which the search has not converged.
 
-# Finds the peak near a quadratic: by paths, or else with the correction of an earlier summit.
+# Finds the peak near a quadratic, unless it is given a summit that will do.
 Solver = Callable[[Quadratic, Summit | None], Findings]
 
 
@@ -46,8 +46,15 @@ def on_fine_steps(
 
     That is the finer of the last two, unless `is_thrifty` and the coarser will do.
     """
-    objective.keep(local := approach(objective, local))
+    grid = objective.grid
     objective.adapt()
+    if objective.surface.has_defences and objective.is_smooth:  # Paths will be dear.
+        adapted, objective.grid = objective.grid, grid
+        local = _ahead(objective, local)
+        if objective.steps == grid[0]:
+            objective.grid = adapted
+        else:
+            objective.adapt()
     found = solve(local, None)
     if objective.steps is None or found.summit is None:
         return found
@@ -57,12 +64,7 @@ def on_fine_steps(
         assert summit is not None
         objective.announce("halving the steps")
         objective.halve()
-        correction = summit.correction
-        if correction is not None and not _is_slight(objective, correction, summit.local):
-            correction = (
-                None if objective.surface.has_defences else remeasured(objective, summit.local, correction)
-            )
-        if (found := solve(summit.local, summit._replace(correction=correction))).summit is None:
+        if (found := solve(summit.local, resumed(objective, summit))).summit is None:
             return found
         rungs.append(_measured(found))
         errors, rates = _errors(objective, found.summit.local, rungs)
@@ -73,14 +75,29 @@ def on_fine_steps(
     return judged(objective, found, errors)
 
 
+def _ahead(objective: Objective, local: Quadratic) -> Quadratic:
+    """Skip the grids that the Gaussian model alone shows to be more than one halving short."""
+    while objective.may_halve:
+        grid, finer = objective.grid, local
+        objective.halve()
+        with suppress(Undefined):
+            finer = ascend(objective.approximate, quadratic(objective.approximate, local.u, local), SHIFT, 4)
+        shift = float(local.distance_to(finer.u + finer.step - local.step))
+        if max(shift / SHIFT, abs(finer.top - local.top) / objective.tolerance) < _SHORT:
+            objective.grid = grid
+            break
+        objective.keep(local := finer)
+    return local
+
+
 def judged(objective: Objective, found: Findings, errors: Tensor) -> Findings:
     """`errors` are those of the estimates and then of the log likelihood, over their tolerances."""
-    found.grid_error = _SHIFT * float(errors[:-1].max())
+    found.grid_error = SHIFT * float(errors[:-1].max())
     if errors.max() > 1:
         text = (
             f"the answers converge slowly as the steps shrink. The estimates may be off by "
             f"{found.grid_error:.2g} standard errors, and the log likelihood by "
-            f"{float(errors[-1]) * _tolerance(objective):.2g}."
+            f"{float(errors[-1]) * objective.tolerance:.2g}."
         )
         if found.grid_error > _UNSOUND and found.failure is None:
             found.failure = text
@@ -114,7 +131,7 @@ def errors_over_draws(objective: Objective, u: Tensor, log_weights: Tensor) -> T
     scales = objective.coordinates.theta(u[shares > 0]).T.cov(correction=0, aweights=shares[shares > 0])
     changes = torch.stack([_changes(*one) for one in sets]).amax(0)
     tolerances = torch.hstack(
-        [_SHIFT * torch.atleast_2d(scales).diagonal().sqrt().repeat(2), u.new_tensor(_tolerance(objective))]
+        [SHIFT * torch.atleast_2d(scales).diagonal().sqrt().repeat(2), u.new_tensor(objective.tolerance)]
     )
     if (errors := _REMAINDER * zeroed(changes / tolerances)).max() <= 1:
         objective.grid = grid
@@ -129,16 +146,6 @@ def _changes(log_weights: Tensor, thetas: Tensor) -> Tensor:
     return zeroed(torch.cat([means, sds, log_weights.logsumexp(1, keepdim=True)], 1).diff(dim=0)[0].abs())
 
 
-def _is_slight(objective: Objective, correction: Quadratic, local: Quadratic) -> bool:
-    """Whether it would be within the tolerance even if shorter steps doubled it."""
-    shifts = correction.gradient @ local.covariance / local.covariance.diagonal().sqrt()
-    return all(
-        (values[0].abs() - 2 * jackknife(values) < tolerance / 2).all()
-        and (jackknife(values) < tolerance).all()
-        for values, tolerance in ((shifts, _SHIFT), (correction.value, _tolerance(objective)))
-    )
-
-
 def _measured(found: Findings) -> _Rung:
     assert found.summit is not None
     local = found.summit.local
@@ -149,10 +156,6 @@ def _measured(found: Findings) -> _Rung:
 def _errors(objective: Objective, local: Quadratic, rungs: list[_Rung]) -> tuple[Tensor, Tensor]:
     """Those of the last rung that chance does not explain, over their tolerances. Then how fast they fall."""
     error = extrapolated(*(torch.stack(column) for column in zip(*rungs[-3:])))
-    shifts = torch.where(objective.held.isnan(), _SHIFT * local.covariance.diagonal().sqrt(), torch.inf)
-    tolerances = torch.cat([shifts, shifts.new_tensor([_tolerance(objective)])])
+    shifts = torch.where(objective.held.isnan(), SHIFT * local.covariance.diagonal().sqrt(), torch.inf)
+    tolerances = torch.cat([shifts, shifts.new_tensor([objective.tolerance])])
     return ((error.size - error.noise).clamp_min(0) / tolerances).nan_to_num(0), error.rate
-
-
-def _tolerance(objective: Objective) -> float:
-    return max(TOLERANCE, TOLERANCE_PER_DATUM * objective.unknowns.num_times)

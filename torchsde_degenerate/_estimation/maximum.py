@@ -18,7 +18,7 @@ from .findings import Findings, masked, unfinished
 from .halving import on_fine_steps
 from .newton import FLAT, LEVEL, Quadratic, Undefined, ascend, jackknife, principal_axes, quadratic
 from .objective import Objective
-from .refinement import PRECISION, SOUND, Summit, follow, height_precision, log_likelihood, refine
+from .refinement import PRECISION, SOUND, Summit, measured_height, refine
 from .scans import along
 from .search import Peak, Search
 
@@ -75,12 +75,11 @@ def _from_peak(objective: Objective, peak: Peak) -> Findings:
     return on_fine_steps(objective, local, partial(_maximum, objective))
 
 
-def _maximum(objective: Objective, local: Quadratic, earlier: Summit | None) -> Findings:
-    if earlier is not None and earlier.correction is not None:
+def _maximum(objective: Objective, local: Quadratic, summit: Summit | None) -> Findings:
+    if summit is not None:
         with suppress(Undefined, _Higher):
-            summit = follow(objective, local, earlier.correction)
-            if summit.has_arrived and local.distance_to(summit.local.u) < 1:
-                return _examined(objective, summit)
+            objective.keep(summit.local)
+            return _examined(objective, summit)
     objective.announce("maximising")
     for _ in range(_MOST_RESTARTS):
         try:
@@ -178,10 +177,7 @@ def _examined(objective: Objective, summit: Summit) -> Findings:
         )
     elif not summit.has_arrived:
         failure = "it has not come to rest. Start again from these values."
-    theta, height = objective.coordinates.theta(u), float(local.at(u[None])[0, 0])
-    if jackknife(local.value) > height_precision(objective):
-        height = log_likelihood(objective, theta)
-        summit = summit if math.isnan(height) else summit.at_height(height, height_precision(objective))
+    height, summit = measured_height(objective, summit, theta := objective.coordinates.theta(u))
     if math.isnan(height):
         failure = failure or "the weights of the paths are too uneven here to give a likelihood."
     return Findings(theta, covariance, height, failure, summit=summit)
@@ -205,7 +201,7 @@ def _flat_axes(objective: Objective, local: Quadratic, curvatures: Tensor, axes:
         values = objective.cheap(points)[:, 0]
         if curvatures[i] > 4 * FLAT and (values[0] - values[1:]).min() > LEVEL:
             continue
-        values = objective.simulated(points)
+        values = objective.simulated(points, max(objective.first_count, objective.count // 8))
         falls = (values[0] - values[1:]).T
         for end, fall, error in zip(points[1:], falls[0], jackknife(falls)):
             if fall < -3 * error - 5 * LEVEL:

@@ -95,6 +95,10 @@ class Quadratic:
         """To the peak, in sds."""
         return float(self.gradient[0] @ self.covariance @ self.gradient[0]) ** 0.5
 
+    @property
+    def top(self) -> float:
+        return float(self.value[0]) + self.distance**2 / 2
+
     def distance_to(self, u: Tensor) -> Tensor:
         return (((u - self.u) @ self.precision) * (u - self.u)).sum(-1).sqrt()
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from .._base.random import draw_seed
+from .._ladder.climbing import TOLERANCE, TOLERANCE_PER_DATUM
 from .._sde.grid import Steps
 from .._smc.weights import log_mean
 from .coordinates import Coordinates
@@ -58,8 +58,8 @@ class Objective:
         self.spread = self.variances = self.theta[:0]
         self.held = torch.full_like(coordinates.scales, math.nan)
         self.is_idle = ~self.held.isnan()
-        self.steps, self.surface = unknowns.steps, Surface(unknowns, self.theta, unknowns.steps)
-        self._surfaces: dict[Any, Surface] = {}  # By their steps, which all have one scheme.
+        self.steps = unknowns.steps
+        self.surface = Surface(unknowns, self.theta, self.steps, like=unknowns.model)
         self.is_smooth = self.surface.is_smooth
         self.count, self.is_faithful = self.first_count, True
 
@@ -83,6 +83,11 @@ class Objective:
         return self.steps is not None and is_short
 
     @property
+    def tolerance(self) -> float:
+        """Of the log likelihood's error from the steps."""
+        return max(TOLERANCE, TOLERANCE_PER_DATUM * self.unknowns.num_times)
+
+    @property
     def work(self) -> int:
         """The cost of one path for each subject, in steps of one coordinate."""
         model = self.surface.model
@@ -95,11 +100,12 @@ class Objective:
         """From the guide's Gaussian model, `(G, 1)`. It draws no random number, and no result rests on it."""
         return self._completed(u, lambda thetas: self.surface.approximate(thetas, is_cold)[:, None])
 
-    def simulated(self, u: Tensor) -> Tensor:
+    def simulated(self, u: Tensor, count: int | None = None) -> Tensor:
         """From paths, with the same random numbers at all of u, and with the columns of a jackknife."""
 
         def values(thetas: Tensor) -> Tensor:
-            runs = self.surface.simulate(thetas, self.count, REPLICATES, self.seed, True)
+            thetas, rows = thetas.unique(dim=0, return_inverse=True)  # Some differ only in what is held.
+            runs = self.surface.simulate(thetas, count or self.count, REPLICATES, self.seed, True)[rows]
             self.spread, self.variances = runs.std(1).amax(1).nan_to_num(math.inf), runs[0].var(0)
             return with_jackknife(runs)
 
@@ -131,17 +137,10 @@ class Objective:
             self.surface.error = error
 
     def regrid(self, steps: Steps) -> None:
-        """Pilot runs are repeated only if they called for defences on the last grid."""
+        """At the best values so far."""
         earlier, self.steps = self.surface, steps
-        if earlier.has_defences:
-            self.count = self.first_count if earlier.has_poor_guide else self.count
-            with suppress(ValueError):
-                self.surface = self.adapted(self.theta)
-                return
-        if steps[1:] not in self._surfaces:
-            self._surfaces[steps[1:]] = Surface(self.unknowns, self.theta, steps, self.keeps_paths)
-        self.surface = self._surfaces[steps[1:]]
-        self.surface.settle(self.theta, earlier)
+        self.surface = Surface(self.unknowns, self.theta, steps, self.keeps_paths, earlier.model)
+        self.surface.inherit(earlier)
 
     def halve(self) -> None:
         assert self.steps is not None

@@ -25,7 +25,7 @@ from .mixture import Mixture, fit_mixture
 from .newton import Quadratic, Undefined, ascend, quadratic
 from .objective import Objective
 from .priors import Prior
-from .refinement import PRECISION, Summit, follow, log_likelihood, refine
+from .refinement import PRECISION, Summit, log_likelihood, refine
 from .search import Search
 from .weighing import Weighed, Weigher
 
@@ -211,7 +211,7 @@ def fit_steps(importance: Importance, at_peak: Findings) -> None:
         at_peak.grid_error = max(at_peak_error, judged(objective, at_peak, errors).grid_error)
 
 
-def _peak(objective: Objective, local: Quadratic, earlier: Summit | None) -> Findings:
+def _peak(objective: Objective, local: Quadratic, summit: Summit | None) -> Findings:
     """By paths, where the steps are to be judged or the Gaussian model is poor."""
     found = unfinished(objective, "")
     found.failure = None
@@ -223,11 +223,10 @@ def _peak(objective: Objective, local: Quadratic, earlier: Summit | None) -> Fin
     ):
         return found
     with suppress(Undefined):
-        if earlier is not None and earlier.correction is not None:
-            found.summit = follow(objective, local, earlier.correction)
-        else:
-            found.summit = refine(objective, local, _ROUGHLY if objective.steps is None else 2 * PRECISION)
-        found.height = float(found.summit.local.value[0] + found.summit.local.distance**2 / 2)
+        found.summit = summit or refine(
+            objective, local, _ROUGHLY if objective.steps is None else 2 * PRECISION
+        )
+        found.height = found.summit.local.top
     return found
 
 

@@ -20,6 +20,7 @@ from .newton import FEW, WIDTH, Function, Quadratic, Undefined, ascend, differen
 from .objective import REPLICATES, Objective, with_jackknife
 
 PRECISION = 0.025  # Wanted of the estimate, in standard errors, and as a share of those.
+SHIFT = 0.1  # The tolerance of an estimate's error from the steps, in standard errors.
 SOUND = 1.0  # The sd between runs of a subject's log likelihood up to which their spread shows their error.
 _MOST_PATHS = 2**14  # In each replicate.
 _IF_POOR = 5  # Times the usual number of paths, where the guide is poor.
@@ -31,7 +32,7 @@ _FAITHFUL = 0.5  # The relative error of its curvature up to which the Gaussian 
 _FURTHEST = 4.0  # and how many sds it may be off.
 _MOST_ROUNDS, _MOST_STEPS = 12, 12
 _MANY_DATA = 100  # From which the variance of a log likelihood may grow with their number.
-_BLIND = 20.0  # The log likelihood that a Gaussian model must miss for that to be suspected.
+_ASTRAY = 2.0  # In log likelihood, under that of the start.
 _READAPT = 3.0  # In sds: a move after which the guides and defences are chosen again.
 
 
@@ -41,6 +42,7 @@ class Summit(NamedTuple):
     local: Quadratic
     correction: Quadratic | None
     has_arrived: bool
+    width: float = WIDTH  # Of the differences that measured it.
 
     def at_height(self, height: float, error: float) -> Summit:
         """With the top of `local` measured again, to within that `error`."""
@@ -49,7 +51,7 @@ class Summit(NamedTuple):
         correction = self.correction and replace(
             self.correction, value=self.correction.value + wanted - value
         )
-        return Summit(replace(self.local, value=wanted), correction, self.has_arrived)
+        return self._replace(local=replace(self.local, value=wanted), correction=correction)
 
 
 def surrogate(objective: Objective, correction: Quadratic) -> Function:
@@ -57,34 +59,21 @@ def surrogate(objective: Objective, correction: Quadratic) -> Function:
     return lambda u: objective.approximate(u) + correction.at(u.clamp(correction.u - 1, correction.u + 1))
 
 
-def follow(objective: Objective, local: Quadratic, correction: Quadratic) -> Summit:
+def _followed(objective: Objective, local: Quadratic, correction: Quadratic) -> Summit:
     function = surrogate(objective, correction)
-    objective.keep(found := ascend(function, quadratic(function, local.u, local), PRECISION, _MOST_STEPS))
+    objective.keep(found := ascend(function, quadratic(function, local.u, local), 2 * PRECISION, _MOST_STEPS))
     return Summit(found, correction, found.distance < 4 * PRECISION)
 
 
-def approach(objective: Objective, local: Quadratic) -> Quadratic:
-    """Where noise depends on the state, the Gaussian model may be blind, and have led the search astray.
-
-    If paths show that, they lead to near the peak, from there or from the start, whichever is better.
-    """
-    start, count = objective.coordinates.u(objective.unknowns.start), objective.count
-    # With few data it cannot be far off, unless it failed at the start.
-    may_be_blind = not objective.surface.is_additive and objective.unknowns.num_times >= _MANY_DATA
-    if not objective.is_smooth or not (may_be_blind or objective.approximate(start[None]) == -math.inf):
+def _from_better_start(objective: Objective, local: Quadratic) -> Quadratic:
+    """A Gaussian model that is far off may have led the search below where it began."""
+    start = objective.coordinates.u(objective.unknowns.start)
+    here, there = objective.simulated(torch.stack([local.u, start]))[:, 0].tolist()
+    if not there > here + _ASTRAY or objective.spread[1] > SOUND:
         return local
-    objective.count = max(2, count // 2)
-    try:
-        here, there = objective.simulated(torch.stack([local.u, start]))[:, 0].tolist()
-        if here >= there and here - local.value[0] < _BLIND:
-            return local
-        objective.move(u := local.u if here >= there else start)
-        objective.is_faithful, first = False, quadratic(objective.simulated, u, objective.guess(u), sides=0)
-        return _ascended(objective, first, 1.0, WIDTH)
-    except Undefined:
-        return local
-    finally:
-        objective.count = count
+    objective.move(start)
+    first = quadratic(objective.simulated, start, objective.guess(start), sides=0)
+    return _ascended(objective, first, 1.0, WIDTH)
 
 
 def refine(objective: Objective, local: Quadratic, precision: float = PRECISION) -> Summit:
@@ -93,20 +82,22 @@ def refine(objective: Objective, local: Quadratic, precision: float = PRECISION)
     work = (q * q + q + 1) * REPLICATES * objective.work
     most = max(2 * objective.first_count, min(_MOST_PATHS, int(_MOST_WORK / work)))
     follows, sides = objective.is_smooth and objective.is_faithful, int(q <= FEW)
-    width = WIDTH if objective.is_smooth else _WIDEST
+    width, known = WIDTH if objective.is_smooth else _WIDEST, None
     for _ in range(_MOST_ROUNDS):
         if objective.surface.has_poor_guide:
             width, follows = _WIDEST, False
             objective.count = max(objective.count, min(_IF_POOR * objective.first_count, most))
         corrected = None
         with suppress(Undefined):  # Paths alone can take shorter differences.
-            corrected = _corrected(objective, local, width, sides) if follows else None
-        objective.is_faithful &= corrected is not None or not follows
-        follows, sides = corrected is not None, 2
+            corrected = _corrected(objective, local, width, sides, known) if follows else None
+        if follows and corrected is None:
+            objective.is_faithful, local = False, _from_better_start(objective, local)
         summit = corrected or _simulated(objective, local, width, precision)
+        is_curved = corrected and corrected.has_arrived and corrected.local.sd_error < precision
+        follows, sides, known = corrected is not None, 2, summit.correction if is_curved else None
         objective.keep(local := summit.local)
         if local.distance_to(centre) > _READAPT:
-            centre = local.u
+            centre, known = local.u, None
             objective.adapt()
             continue
         noise = max(local.peak_error, local.sd_error, precision * float(objective.spread[0]) / SOUND)
@@ -117,7 +108,7 @@ def refine(objective: Objective, local: Quadratic, precision: float = PRECISION)
             if local.sd_error > max(4 * precision, 2 * local.peak_error):  # The likelihood has jumps.
                 width = min(2 * width, _WIDEST)
             objective.surface.defend(objective.variances * objective.count)
-            wanted = objective.count * min(1.3 * min(noise / (enough * precision), 16) ** 2, 8)
+            wanted = objective.count * 1.3 * min(noise / (enough * precision), 16) ** 2
             objective.count = min(more, max(2 * objective.count, int(wanted))) if enough > 2 else more
             objective.count = max(2, round(objective.count / objective.surface.allocate(objective.variances)))
         elif summit.has_arrived or not follows:
@@ -129,35 +120,62 @@ def _gap(objective: Objective, u: Tensor) -> Tensor:
     return objective.simulated(u) - objective.approximate(u).nan_to_num(neginf=0)
 
 
-def remeasured(objective: Objective, local: Quadratic, correction: Quadratic) -> Quadratic | None:
-    """On other steps. Its cross terms cost most, and stay if the curvature along the axes does."""
-    frame = local.frame(WIDTH)
-    try:
-        fresh = differences(partial(_gap, objective), local, frame, 0, False)
-    except Undefined:
-        return None
-    new, old, whole = ((frame @ one.information * frame).sum(2) for one in (fresh, correction, local))
+def resumed(objective: Objective, earlier: Summit) -> Summit | None:
+    """The `earlier` peak on shorter steps, if little has changed. It then takes few paths, or none."""
+    local, correction, _, width = earlier
+    summit = None
+    with suppress(Undefined):
+        if correction is None and (found := _remeasured(objective.simulated, local, local, width)):
+            is_precise = found.peak_error < _ENOUGH[-1][1] * PRECISION
+            summit = Summit(found, None, is_precise and found.distance < max(WIDTH, width / 4), width)
+        if correction is not None and not _is_slight(objective, correction, local):
+            correction = _remeasured(partial(_gap, objective), local, correction, width)
+        if correction is not None:
+            summit = _followed(objective, local, correction)._replace(width=width)
+    return summit if summit and summit.has_arrived and local.distance_to(summit.local.u) < 1 else None
+
+
+def _is_slight(objective: Objective, correction: Quadratic, local: Quadratic) -> bool:
+    """Whether it would be within the tolerance even if shorter steps doubled it."""
+    shifts = correction.gradient @ local.covariance / local.covariance.diagonal().sqrt()
+    return all(
+        (values[0].abs() - 2 * jackknife(values) < tolerance / 2).all()
+        and (jackknife(values) < tolerance).all()
+        for values, tolerance in ((shifts, SHIFT), (correction.value, objective.tolerance))
+    )
+
+
+def _remeasured(function: Function, local: Quadratic, known: Quadratic, width: float) -> Quadratic | None:
+    """Cross terms cost most, and those that are `known` stay if the curvature along the axes does."""
+    frame = local.frame(width)
+    fresh = differences(function, local, frame, 0, known is local and width > 2 * WIDTH)
+    new, old, whole = ((frame @ one.information * frame).sum(2) for one in (fresh, known, local))
     is_same = (new - old)[0].abs() < 2 * PRECISION * whole[0] + 2 * jackknife(new - old)
-    return replace(fresh, information=correction.information) if is_same.all() else None
+    return replace(fresh, information=known.information) if is_same.all() else None
 
 
-def _corrected(objective: Objective, local: Quadratic, width: float, sides: int) -> Summit | None:
-    correction = differences(partial(_gap, objective), local, local.frame(width), sides, False)
+def _corrected(
+    objective: Objective, local: Quadratic, width: float, sides: int, known: Quadratic | None
+) -> Summit | None:
+    """The cross terms of a correction that is `known` need not be measured again."""
+    correction = known and _remeasured(partial(_gap, objective), local, known, width)
+    correction = correction or differences(partial(_gap, objective), local, local.frame(width), sides, False)
     root = torch.linalg.cholesky(local.covariance)
     errors = root.T @ correction.information @ root
     mismatch = float(torch.linalg.matrix_norm(errors[0], 2) - jackknife(errors).max())
     if mismatch > _FAITHFUL or (correction.gradient[0] @ root).norm() > _FURTHEST:
         return None
-    summit = follow(objective, local, correction)
+    summit = _followed(objective, local, correction)
     # The correction's own error grows with its size, and with the distance from where it was measured.
     reach = max(float(local.distance_to(summit.local.u)), 0 if sides else 1)
-    return summit._replace(has_arrived=summit.has_arrived and reach * max(mismatch, 0.04) < 2.4 * PRECISION)
+    is_near = reach * max(mismatch, 0.04) < max(2.4 * PRECISION, summit.local.peak_error)
+    return summit._replace(has_arrived=summit.has_arrived and is_near, width=width)
 
 
 def _simulated(objective: Objective, local: Quadratic, width: float, precision: float) -> Summit:
     tolerance = max(2 * precision, width / 4)  # From there one more step needs no check.
     local = _ascended(objective, quadratic(objective.simulated, local.u, local, width), tolerance, width)
-    return Summit(local, None, local.distance <= 2 * tolerance or local.is_within_noise)
+    return Summit(local, None, local.distance <= 2 * tolerance or local.is_within_noise, width)
 
 
 def _ascended(objective: Objective, local: Quadratic, tolerance: float, width: float) -> Quadratic:
@@ -166,6 +184,16 @@ def _ascended(objective: Objective, local: Quadratic, tolerance: float, width: f
         return local.is_within_noise
 
     return ascend(objective.simulated, local, tolerance, 2 * _MOST_STEPS, objective.move, width, is_done)
+
+
+def measured_height(objective: Objective, summit: Summit, theta: Tensor) -> tuple[float, Summit]:
+    """The log likelihood at `theta`, from a run of its own unless the `summit` is about as precise."""
+    local, wanted = summit.local, height_precision(objective)
+    is_dear = objective.count * REPLICATES * objective.work > _DEAR * _MOST_WORK
+    if jackknife(local.value) < (3 if is_dear else 1.2) * wanted:
+        return float(local.at(objective.coordinates.u(theta)[None])[0, 0]), summit
+    height = log_likelihood(objective, theta)
+    return height, summit if math.isnan(height) else summit.at_height(height, wanted)
 
 
 def height_precision(objective: Objective) -> float:

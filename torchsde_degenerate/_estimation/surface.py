@@ -17,6 +17,7 @@ from .._base.limits import MOST_PATHS, ROUND_BYTES, paths_within_budget
 from .._base.random import CommonGenerator, choose, draw_seed, make_generator
 from .._drawing import Energy
 from .._proposals.defensive import Shares
+from .._proposals.mixture import MixtureGuide
 from .._proposals.model import Model
 from .._proposals.proposal import ControlledProposal
 from .._proposals.runs import Incomplete, Run, checked_run
@@ -53,16 +54,25 @@ class Surface:
         is_hasty: Whether independent runs linearise only around the anchors, which halves a guide's cost.
     """
 
-    def __init__(self, unknowns: Unknowns, centre: Tensor, steps: Steps | None, keeps_paths: bool = False):
+    def __init__(
+        self,
+        unknowns: Unknowns,
+        centre: Tensor,
+        steps: Steps | None,
+        keeps_paths: bool = False,
+        like: Model | None = None,
+    ) -> None:
         problem = unknowns.problem_on(centre, steps)
         if keeps_paths:
             problem = replace(problem, ts=unknowns.problem.ts)
         elif unknowns.has_independent_intervals:
             problem = side_by_side(problem, unknowns.y)
-        self.unknowns, self.model = unknowns, replace(set_up(problem), shares=Shares())
+        self.unknowns, self.model = unknowns, replace(set_up(problem, like), shares=Shares())
         self.error: Exception | None = None
         self.fault: Exception | None = None
         self._faults = 0
+        self._known: dict[tuple[float, ...], float] = {}  # What `approximate` gave, from these anchors:
+        self._known_anchors: list[SeriesGuide | None] = []
         self.cohorts, self.is_smooth, self.is_hasty, self._failures = list[Cohort](), True, False, 0
         # Nothing that is drawn counts, if every step ends on a datum that is the whole state.
         self.is_plain_sum = (
@@ -92,11 +102,6 @@ class Surface:
     @property
     def has_defences(self) -> bool:
         return any(part.has_defences for part in self.cohorts)
-
-    @property
-    def is_additive(self) -> bool:
-        """Whether the noise is the same on all paths, as far as the guides have seen."""
-        return all(part.anchor is None or part.anchor.is_additive for part in self.cohorts)
 
     def raise_fault(self) -> None:
         if self.fault is not None:
@@ -145,27 +150,36 @@ class Surface:
         for part in self.cohorts:
             part.defend(variances[part.rows.cpu()])
 
-    def settle(self, theta: Tensor, like: Surface | None = None) -> None:
-        """Move the anchors to `theta`, if the model is defined there. They may begin `like` another's."""
+    def inherit(self, other: Surface) -> None:
+        """Take the sets of subjects, the guides and the defences of one on other steps."""
+        if self.is_plain_sum or len(other.model.data) != len(self.model.data):
+            return
+        with self.running(), suppress(ValueError):
+            self.cohorts = [part.carried_to(self.model) for part in other.cohorts]
+
+    def settle(self, theta: Tensor) -> None:
+        """Move the anchors to `theta`, if the model is defined there."""
         if self.is_plain_sum:
             return
         try:
             with self.running():
                 for part in [one for one in self.cohorts if one.has_sites and not one.has_poor_guide]:
-                    smoother, belief = self._smoother(part, theta[None]), None
-                    own = next((one for one in (like or self).cohorts if one.rows.equal(part.rows)), part)
-                    if own.anchor is not None:
-                        belief = smoother.carried(own.anchor, own.model.chain.grid.ts)
-                    part.anchor = (
-                        (belief and smoother.fit(belief, _SETTLING))
-                        or smoother.fit(None, _SETTLING)
-                        or part.anchor
-                    )
+                    smoother = self._smoother(part, theta[None])
+                    moved = part.anchor and smoother.refit(part.anchor, _SETTLING)
+                    part.anchor = moved or smoother.fit(None, _SETTLING) or part.anchor
         except Exception as error:
             self._record(error)
 
     def approximate(self, thetas: Tensor, is_cold: bool = False) -> Tensor:
         """`(G,)`, from the anchors, or with `is_cold` from a filter for each θ."""
+        anchors, keys = [part.anchor for part in self.cohorts], [(is_cold, *one) for one in thetas.tolist()]
+        if [*map(id, anchors)] != [*map(id, self._known_anchors)]:
+            self._known_anchors, self._known = anchors, {}
+        if fresh := list(dict.fromkeys(key for key in keys if key not in self._known)):
+            self._known |= zip(fresh, self._approximate(thetas.new_tensor(fresh)[:, 1:], is_cold).tolist())
+        return thetas.new_tensor([self._known[key] for key in keys])
+
+    def _approximate(self, thetas: Tensor, is_cold: bool) -> Tensor:
         if self.is_plain_sum:
             return self.simulate(thetas, 1, 1, 0, True).sum((1, 2))
 
@@ -292,8 +306,11 @@ class Surface:
         if part.anchor is None:
             return None
         rounds = _ROUNDS if is_common else 1 if self.is_hasty else None
-        guide = self._smoother(part, thetas).guide(part.anchor, part.has_poor_guide, rounds)
-        return guide if part.is_guided else guide.muted()
+        smoother = self._smoother(part, thetas)
+        modes = [smoother.guide(mode, part.has_poor_guide, rounds) for mode in part.anchor.modes]
+        if isinstance(part.anchor, MixtureGuide):
+            return MixtureGuide.of(modes, part.anchor.levels.repeat(1, len(thetas), 1))
+        return modes[0] if part.is_guided else modes[0].muted()
 
     def _draw(
         self,

@@ -28,19 +28,18 @@ _SHORTER = 4  # Times, that each further trial is.
 _FIRST_SD = 0.3  # Of a random effect, on a log scale or as a share of a small mean.
 
 
-def set_up(problem: Problem) -> Model:
-    """At a poor θ the SDE's own paths may blow up, although the data hold them back.
+def set_up(problem: Problem, like: Model | None = None) -> Model:
+    """With the trial states of a model that it is `like`, or else its own.
 
-    Shorter trials then serve.
+    At a poor θ the SDE's own paths may blow up, although the data hold them back. Shorter trials then serve.
     """
     chain, nodes = problem.chain()
+    if like is not None and like.dynamics.n == chain.dynamics.n:
+        return problem.model(chain, like.evidence.observed.pool)
     last, first_error = nodes[-1], None
     while True:
         try:
-            model = problem.set_up(
-                chain, tuple(min(node, last) for node in nodes), make_generator(0, chain.dynamics.like.device)
-            )[0]
-            return replace(model, evidence=replace(model.evidence, nodes=nodes))
+            return problem.set_up(chain, (last,), make_generator(0, chain.dynamics.like.device))[0]
         except ValueError as error:
             first_error, last = first_error or error, last // _SHORTER
             if last < _SHORTER or problem.at is None:
@@ -54,6 +53,7 @@ class Unknowns:
     last, and are in `problem`, which is the user's with those effects.
 
     Attributes:
+        model: The user's, at the start and with no random effects.
         y: The data `(B, M, k)`.
         steps: The coarsest that are sensible at the start, or `None` for Euler's on the user's grid.
     """
@@ -78,6 +78,7 @@ class Unknowns:
             list(named),
             list(named.values()),
         )
+        self.model = model
         self.start = torch.cat([one.detach().flatten().double().cpu() for one in self.parameters])
 
         grid = model.chain.grid

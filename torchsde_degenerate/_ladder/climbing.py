@@ -20,7 +20,8 @@ from .._conditions.route import Route
 from .._proposals.forecast import ForecastGuide
 from .._proposals.model import Model
 from .._sde.grid import Grid, Steps
-from .._training.refitting import guided_alone, regridded, typical_paths
+from .._training.carrying import guided
+from .._training.refitting import regridded, typical_paths
 from .._training.series import adapt
 from .extrapolation import Error, extrapolated
 from .jumps import jump_error
@@ -51,7 +52,7 @@ class Ladder:
         improve: Trains the control of a model whose grid it does not suit.
         is_thorough: Draw until the tolerance is confirmed, and not just while it seems to be missed.
         carried: The model on other grids, which a later ladder for it may use again.
-        has_poor_guide: Each rung needs its pilot runs, as one guide is not enough. Set once seen.
+        has_poor_guide: One smoother is not enough, so the first rung needs pilot runs. Set once seen.
     """
 
     model: Model
@@ -62,6 +63,7 @@ class Ladder:
     carried: Carried = field(default_factory=dict)
     has_poor_guide: bool = False
     _is_slow: bool = False
+    _is_adapted: bool = False  # Whether a rung has had pilot runs, whose findings the next ones carry on.
     _source: Model | None = None  # The last that was carried, and its typical paths.
     _paths: Tensor | None = None
     _rungs: list[Rung] = field(default_factory=list)
@@ -186,11 +188,13 @@ class Ladder:
         count = _PATHS // math.isqrt(len(self.y)) // (2 if is_easy or not self.is_thorough else 1)
         count = max(_LEAST_PATHS, min(count, self._most_paths(model) // 2))
         own = model.for_rows(model.chain.grid.spread_out(self._all), self._rows)
-        if model.evidence.route is None and not self.has_poor_guide:
-            quick = guided_alone(own, own.data, self._rungs[-1].parts if self._rungs else [])
-            if quick and not self._is_poor(rung := Rung(quick, keep, self._generator).draw(count)):
+        last = self._rungs[-1] if self._rungs else None
+        if model.evidence.route is None and (last or not self.has_poor_guide):
+            parts = guided(own, own.data, last.parts if last else ())
+            rung = parts and Rung(parts, keep, self._generator).draw(count)
+            if rung and (not self._is_poor(rung) or (last and self._is_adapted and rung.is_as_good_as(last))):
                 return rung
-        rung = Rung(adapt(own, own.data), keep, self._generator).draw(count)
+        rung, self._is_adapted = Rung(adapt(own, own.data), keep, self._generator).draw(count), True
         self.has_poor_guide = any(part.has_poor_guide for part in rung.parts)
         if self.improve is None or halvings <= self._steps.halvings or not self._is_poor(rung):
             return rung

@@ -19,6 +19,7 @@ _COORDINATES = 64  # Of a large state, that stand for the rest.
 _CHANCE = 4.0  # Standard errors by which one of many moments may differ by chance.
 _LEAST_SD = 0.01  # Of a coordinate's range over time: what stands in for its sd where it is known exactly.
 _LEAST_WORTH = 30  # Independent paths, below which moments and their errors mean nothing.
+_AS_GOOD = 3  # Times the variance of a weight, which is itself known only roughly.
 
 
 class _Moments(NamedTuple):
@@ -79,6 +80,11 @@ class Rung:
     @property
     def blown_share(self) -> float:
         return max(one.tally.blown for one in self._rows) / self.count
+
+    def is_as_good_as(self, other: Rung) -> bool:
+        """Whether its paths are worth about as much."""
+        own, theirs = (one.count * one.standard_error.square() for one in (self, other))
+        return bool((self.is_met & (own <= _AS_GOOD * theirs.clamp_min(1))).all())
 
     def shift_from(self, other: Rung) -> float:
         """The largest difference of a mean or a spread that chance does not explain, in sds."""

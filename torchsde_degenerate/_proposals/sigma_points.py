@@ -31,9 +31,12 @@ class SigmaPoints:
         mean, covariance = belief
         least = torch.add(floor, mean.abs(), alpha=100 * eps).square()
         padded = covariance + torch.diag_embed(least)
-        root, self._inverse = cholesky_pair(padded.flatten(0, -3)) if is_long(padded) else (cholesky(padded), None)
-        self.root = root.unflatten(0, padded.shape[:-2]) if is_long(padded) else root
-        if math.isnan(root.sum()):
+        self._inverse: Tensor | None = None  # Of the root. For a long batch, that is faster than solving.
+        if is_long(padded):
+            self.root, self._inverse = (one.view_as(padded) for one in cholesky_pair(padded.flatten(0, -3)))
+        else:
+            self.root = cholesky(padded)
+        if math.isnan(self.root.sum()):
             diagonal = torch.diag_embed((covariance.diagonal(0, -2, -1).clamp_min(0) + least).sqrt())
             self.root = torch.where(self.root.isnan().any((-2, -1), True), diagonal, self.root)
             self._inverse = None
@@ -52,7 +55,7 @@ class SigmaPoints:
     def moments(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The mean, the slopes `(..., p, n)` along the belief's root, and the covariance of the residual."""
         mean, root = self.spread(values)
-        slopes, missed = batch_last(root[..., : root.shape[-1] // 2]), batch_last(root[..., root.shape[-1] // 2 :])
+        slopes, missed = map(batch_last, root.chunk(2, -1))
         return mean, slopes, product(missed, missed.mT)
 
     def line(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -63,7 +66,7 @@ class SigmaPoints:
     def in_state(self, slopes: Tensor) -> Tensor:
         if self._inverse is None:
             return torch.linalg.solve_triangular(self.root, slopes, upper=False, left=False)
-        return product(slopes, self._inverse.unflatten(0, self.root.shape[:-2]))
+        return product(slopes, self._inverse)
 
 
 @functools.cache

@@ -18,11 +18,12 @@ import torch
 from torch import Tensor
 
 from .._base.calculus import zeroed
-from .._base.linalg import cholesky_pair, identity_like, log_diagonal, matvec, row_sums
+from .._base.linalg import batch_last, cholesky_pair, identity_like, log_diagonal, matvec, product, row_sums
 from .._conditions.term import Site
 from .._sde.chain import Transition
+from .._sde.context import by_row
 from .._sde.dynamics import Dynamics
-from .._sde.noise import Dense, Sigma
+from .._sde.noise import Dense, Diagonal, Sigma
 from .._smc.laws import FullScale, LowRankScale, Scale
 from .guide import Advice
 from .sites import Factor
@@ -176,7 +177,8 @@ class SeriesGuide:
         count = len(transition.x) // groups
         gaps = transition.mean.view(groups, count, -1) - twists.mean[k + 1, :, None]
         pull = sigma.adjoint(torch.baddbmm(twists.eta[k + 1, :, None], gaps, J, alpha=-1).flatten(0, 1))
-        curvature = sandwiched(sigma, J if groups == 1 else J.repeat_interleave(count, 0))
+        curvature = sandwiched(sigma, J)
+        curvature = curvature if len(curvature) == 1 else by_row(curvature, pull)
         strength = row_sums(curvature.detach().diagonal(0, 1, 2)).expand(groups * count).view(groups, count)
         ratio = (strength * (h / self._usual_strength[k, :, None])).clamp(*_NOISE_RATIOS)
         factor = ratio.pow(-twists.elasticity[k, :, None]).view(-1, 1)
@@ -205,16 +207,23 @@ class SeriesGuide:
 
 
 def _affine(level: Tensor, gain: Tensor, x: Tensor) -> Tensor:
+    """`level` `(groups, 1, d)` plus x times `gain` `(groups, n, d)`."""
+    if x.shape[1] == 1:
+        return torch.addcmul(level, x.view(len(gain), -1, 1), gain).flatten(0, 1)
     if len(gain) == 1:
         return torch.addmm(level[0], x, gain[0])
     return torch.baddbmm(level, x.view(len(gain), -1, x.shape[1]), gain).flatten(0, 1)
 
 
 def sandwiched(sigma: Sigma, J: Tensor) -> Tensor:
-    """σᵀ J σ."""
-    if isinstance(sigma, Dense) and len(J) == 1 and sigma.g[0].numel() <= _SMALL_SIGMA:
-        g = sigma.g
-        return (g[..., None] * sigma.left(J)[:, :, None]).sum(1)
+    """σᵀ J σ, with a J for each group of paths."""
+    if not isinstance(sigma, Diagonal):
+        sigma = Dense(sigma.matrix())
+    paths = len(sigma.values())
+    if paths >= len(J) and J.shape[1] * sigma.values().shape[-1] <= _SMALL_SIGMA:
+        F = batch_last(sigma.matrix()).unflatten(0, (len(J), -1))
+        return product(product(F.mT, J[:, None]), F).flatten(0, 1)
+    J = by_row(J, sigma.values()) if 1 < len(J) < paths else J
     if isinstance(sigma, Dense) and min(sigma.g.shape[1:]) >= _LARGE_SIDE:
         return sigma.g.mT @ (J.expand(max(len(J), len(sigma.g)), -1, -1) @ sigma.g)
     return sigma.left(sigma.left(J).mT)

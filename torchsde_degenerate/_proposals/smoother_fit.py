@@ -104,10 +104,10 @@ class Smoother:
             twists = twists._replace(elasticity=_elasticity(steps, eta, J, twists))
         return SeriesGuide(self.chain.dynamics, self.nodes, self.is_additive, twists, list(self.factors))
 
-    def refit(self, guide: SeriesGuide) -> SeriesGuide | None:
+    def refit(self, guide: SeriesGuide, rounds: int = _MOST_ROUNDS) -> SeriesGuide | None:
         """From where `guide` stands, after the SDE's parameters have moved."""
         self.factors = list(guide.factors)
-        return self.fit(Belief(guide.twists.mean, guide.twists.covariance))
+        return self.fit(Belief(guide.twists.mean, guide.twists.covariance), rounds)
 
     def _points(self, belief: Belief) -> SigmaPoints:
         return SigmaPoints(belief, self.floor, self.eps)
@@ -190,11 +190,11 @@ class Smoother:
             noise, share = self._large_noise(steps)
             A = A + product(F_slopes, (share * noise)[:, :, None])[..., 0].mT
         start = torch.zeros_like(A[0]), (self.prior.mean - belief.mean[0])[..., None], self.prior.covariance
-        all_A, all_b, all_C = (batch_last(torch.cat([one[None], rest])) for one, rest in zip(start, (A, b, C)))
+        A, b, C = (batch_last(torch.cat([one[None], rest])) for one, rest in zip(start, (A, b, C)))
 
         def solution(of_noise: tuple[Tensor, Tensor] | None) -> Solution:
-            information = backward_information(all_A[1:], all_b[1:], all_C[1:], eta, J)
-            return Solution((all_A, all_b, all_C), information, of_noise, *marginals(all_A, all_b, all_C, *information))
+            information = backward_information(A[1:], b[1:], C[1:], eta, J)
+            return Solution((A, b, C), information, of_noise, *marginals(A, b, C, *information))
 
         if F_slopes is None:
             return solution(None)
@@ -208,8 +208,11 @@ class Smoother:
         A, (eta, J), (pull, curvature) = found.steps[0][1:], found.information, _pulls(found)
         own_eta, own_J = found.of_noise or (0, 0)
         later_J = symmetric(product(product(A.mT, curvature), A)) + own_J
-        tables = found.covariance, eta[..., 0], J, (product(A.mT, pull) + own_eta)[..., 0], later_J, steps.F
-        twists = Twists(belief.mean, *(one.contiguous() for one in tables), torch.zeros_like(A[..., 0, 0]))
+        later_eta, elasticity = (product(A.mT, pull) + own_eta)[..., 0], torch.zeros_like(A[..., 0, 0])
+        twists = Twists(
+            belief.mean, found.covariance, eta[..., 0], J, later_eta, later_J, steps.F, elasticity
+        )
+        twists = Twists(*(table.contiguous() for table in twists))  # Paths take them a step at a time.
         return twists, Belief(belief.mean + found.shift[..., 0], found.covariance)
 
     def _large_noise(self, steps: _Steps) -> tuple[Tensor, Tensor]:
@@ -241,7 +244,7 @@ def kept(new: Tables, old: Tables) -> Tables:
 
 
 def _pulls(found: Solution) -> tuple[Tensor, Tensor]:
-    """By step: the gradient and curvature of the later data's log likelihood, in the mean of the next state."""
+    """By step: the gradient and curvature of the later data's log likelihood, in the next state's mean."""
     (_, b, C), (eta, J) = ([one[1:] for one in part] for part in found[:2])
     M = shrinkage(C, J).mT
     return product(M, eta - product(J, b)), symmetric(product(M, J))

@@ -77,7 +77,7 @@ class _Stages(NamedTuple):
     """`(K, subjects, ...)`."""
 
     times: Tensor  # As a scheme takes them.
-    lengths: Tensor  # For how long each has drift, the root of how long it has noise, and both over the step's.
+    lengths: Tensor  # For how long each has drift, the root of how long it has noise, and their shares.
     changes: Tensor  # Whether it begins with an intervention.
 
 
@@ -153,7 +153,9 @@ class Chain:
         """
         if (count := len(xs)) == 1 or not self._takes_many_times(xs):
             drifts, sigmas = zip(*(self.at(k, x) for k, x in enumerate(xs, first)))
-            return torch.stack(drifts), torch.stack(torch.broadcast_tensors(*(one.matrix() for one in sigmas)))
+            return torch.stack(drifts), torch.stack(
+                torch.broadcast_tensors(*(one.matrix() for one in sigmas))
+            )
         groups, moved = self.context.blocks(None, xs[0]), xs
         if self.change is not None:
             moved = torch.stack([self._intervened(k, x, None) for k, x in enumerate(xs, first)])
@@ -296,7 +298,9 @@ class Chain:
                 inside = rounding.clamp(_INSIDE * durations, _MOST_INSIDE * durations)
                 times = torch.stack([begin, begin + inside, (begin + end) / 2, end - inside], 2).to(like)
                 roots, hs = grid.noise_clock.diff(dim=0).sqrt(), grid.ts.diff()[:, None]
-                lengths = torch.stack([durations, roots, durations / hs, roots / hs.sqrt()], 2).to(like.device)
+                lengths = torch.stack([durations, roots, durations / hs, roots / hs.sqrt()], 2).to(
+                    like.device
+                )
                 self._shared["stages"] = _Stages(times, lengths, grid.changes[:-1].to(like.device))
         return self._shared["stages"]
 

@@ -258,7 +258,7 @@ class Context:
     def _blocked(
         self, part: str, inputs: Sequence[Tensor], count: int, groups: Tensor, has_times: bool
     ) -> tuple[Table, list[Tensor]]:
-        """By block: the values of the user's tensors, and the arguments. `inputs` are `count` rows, z, times."""
+        """By block: the user's tensors, and the arguments. `inputs` are `count` rows, then z and times."""
         dependence, rows, times = self.dependence(part), inputs[:count], inputs[len(inputs) - has_times :]
         if dependence.on_effects:
             groups, times = by_row(groups, rows[0]), [by_row(one, rows[0]) for one in times]
@@ -267,7 +267,9 @@ class Context:
             moved = zip(self.effects, self.effect_values(groups, inputs[count]))
             found |= {id(effect.tensor): (effect.tensor, values) for effect, values in moved}
         size = len(groups)
-        blocks = [one.unflatten(0, (size, -1)) if len(one) > 1 else one.expand(size, *one.shape) for one in rows]
+        blocks = [
+            one.unflatten(0, (size, -1)) if len(one) > 1 else one.expand(size, *one.shape) for one in rows
+        ]
         return Table(*zip(*found.values())), [*blocks, *times]
 
     def _looped(
@@ -275,8 +277,8 @@ class Context:
     ) -> list[Tensor]:
         """With the tensors really changed, once for each set of blocks that has the same values."""
         size, count = blocks[0].shape[:2]
-        keys = [one.reshape(size, -1).double().nan_to_num() for one in table.values]
-        keys = torch.cat([blocks[0].new_zeros(size, 1).double(), *keys], 1)
+        columns = [one.reshape(size, -1).double().nan_to_num() for one in table.values]
+        keys = torch.cat([blocks[0].new_zeros(size, 1).double(), *columns], 1)
         _, kinds, sizes = keys.unique(dim=0, return_inverse=True, return_counts=True)
         order, results = kinds.argsort(stable=True), []
         for own in order.split(sizes.tolist()):

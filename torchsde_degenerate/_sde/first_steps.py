@@ -22,7 +22,7 @@ from .projection import row_basis
 from .schemes import SPLITTING
 
 LEAST_PANELS = 16  # A control needs about so many steps to steer with.
-_TRIED_PANELS = 32  # Of a long series, that stand for the rest.
+_TRIED_PANELS, _MOST_TRIED = 32, 128  # Of a long series, that stand for the rest: at first, and once halved.
 _PATHS, _TRUSTED = 64, 0.9  # Trial paths, and the share of them that must be sound.
 _MOST_ERROR = 0.1  # Of the drift's flow over one panel, in sds of the paths.
 _LEAST_SPREAD = 1e-3  # Of a coordinate's size: what stands in for its sd if noise hardly moves it.
@@ -48,9 +48,8 @@ def first_steps(
     chain, generator = chain_on(Grid(ts[[0, -1]])), torch.Generator().manual_seed(0)
     n, d = chain.dynamics.n, chain.dynamics.d
     x = chain.start.draw(max(8, min(_PATHS, paths_within_budget(64 * (n + d)))), generator).double()
-    end = ts[-1] if at is None else ts[-1].clamp_max(ts[0] + _TRIED_PANELS * longest)
     steps = with_breaks(Steps(SPLITTING, longest), chain_on, ts, at)
-    longest, x = _stable(chain_on, torch.stack([ts[0], end]), steps, x)
+    longest, x = _stable(chain_on, ts, steps, x, at is not None)
     halvings = 0
     if exact_values and (gaps > 0).any():
         stages = len(SPLITTING.drift_shares) * math.ceil(float(gaps[gaps > 0].min()) / longest - 1e-3)
@@ -76,11 +75,15 @@ def with_breaks(steps: Steps, chain_on: Callable[[Grid], Chain], ts: Tensor, at:
     return steps._replace(breaks=tuple(sorted(set().union(*found))), own_breaks=())
 
 
-def _stable(chain_on: Callable[[Grid], Chain], ends: Tensor, steps: Steps, x: Tensor) -> tuple[float, Tensor]:
+def _stable(
+    chain_on: Callable[[Grid], Chain], ts: Tensor, steps: Steps, x: Tensor, is_series: bool
+) -> tuple[float, Tensor]:
     """The longest panel on which the paths from `x` follow the drift, and some states that they reach."""
     tried: list[tuple[float, Tensor]] = []
     for halvings in range(_MOST_HALVINGS + 1):
         own = steps._replace(longest=steps.longest / 2**halvings)
+        span = min(_TRIED_PANELS * steps.longest, _MOST_TRIED * own.longest) if is_series else math.inf
+        ends = torch.stack([ts[0], ts[-1].clamp_max(ts[0] + span)])
         coarse, fine = (chain_on(Grid(ends, None, own._replace(halvings=more))) for more in (0, 1))
         passed, states = _sound_panels(coarse, fine, x)
         if passed * len(SPLITTING.drift_shares) == coarse.dynamics.K:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -56,22 +56,26 @@ def run_pilot(
     if (twist := intervals.proposal.log_twist(last, particles, None)) is not None:
         particles = replace(particles, log_weights=particles.log_weights + twist)
     log_weights, variance = particles.log_weights.view(len(y), -1), run.families.variance(particles)
-    strayed = (normalised(log_weights) * strays.flags.view_as(log_weights)).sum(1)
+    strayed = (normalised(log_weights) * strays.at_data.view_as(log_weights)).sum(1) + strays.most_between
     log_z, bottleneck = log_mean(log_weights), run.bottleneck.nodes(particles)
     cost = count * float(variance.max()) if log_z.isfinite().all() else math.inf
-    return Pilot(model, log_z, variance, strayed, strays.most, bottleneck, cost, intervals.costs)
+    return Pilot(model, log_z, variance, strayed, strays.most_at_data, bottleneck, cost, intervals.costs)
 
 
 @dataclass
 class _Strays:
-    """An observer that marks the lineages which have been far from all of the guide's reference paths.
+    """An observer of the paths that are far from all of the guide's reference paths.
 
-    `most` is the largest share of each series' weight that was on far paths at a datum.
+    One that is back by the next datum counts only in that interval. Otherwise the tails of a skewed law would
+    add up to a mode, in a long series.
+
+    Attributes:
+        at_data, between: The lineages that were far at any datum, and since the last.
+        most_at_data, most_between: For each series, the largest share of its weight at a datum that was far
+            there, and that had only been far on the way.
     """
 
     guide: SeriesGuide
-    flags: Tensor = field(init=False)
-    most: Tensor = field(init=False)
 
     def __post_init__(self) -> None:
         self._means = torch.stack([mode.twists.mean for mode in self.guide.modes], 1)[:, :, :, None]
@@ -85,14 +89,19 @@ class _Strays:
 
     def __call__(self, k: int, particles: Particles) -> None:
         if k == START:
-            self.flags = torch.zeros_like(particles.log_weights, dtype=torch.bool)
-            self.most = particles.log_weights.new_zeros(particles.groups)
-        if particles.ancestors is not None:
-            self.flags = self.flags[particles.ancestors]
-        if k + 1 < len(self._limits):
-            gaps = particles.x.unflatten(0, (particles.groups, -1)) - self._means[k + 1]
-            is_far = (gaps.abs() > self._limits[k + 1]).any(3).all(0)
-            self.flags = self.flags | is_far.flatten()
-            if k + 1 in self._nodes:
-                shares = normalised(particles.log_weights.view_as(is_far))
-                self.most = torch.maximum(self.most, (shares * is_far).sum(1))
+            self.at_data = self.between = torch.zeros_like(particles.log_weights, dtype=torch.bool)
+            self.most_at_data = self.most_between = particles.log_weights.new_zeros(particles.groups)
+        if (ancestors := particles.ancestors) is not None:
+            self.at_data, self.between = self.at_data[ancestors], self.between[ancestors]
+        if k + 1 >= len(self._limits):
+            return
+        gaps = particles.x.unflatten(0, (particles.groups, -1)) - self._means[k + 1]
+        is_far = (gaps.abs() > self._limits[k + 1]).any(3).all(0)
+        self.between = self.between | is_far.flatten()
+        if k + 1 in self._nodes:
+            self.at_data = self.at_data | is_far.flatten()
+            shares = normalised(particles.log_weights.view_as(is_far))
+            is_back = (self.between & ~self.at_data).view_as(is_far)
+            self.most_at_data = torch.maximum(self.most_at_data, (shares * is_far).sum(1))
+            self.most_between = torch.maximum(self.most_between, (shares * is_back).sum(1))
+            self.between = torch.zeros_like(self.between)

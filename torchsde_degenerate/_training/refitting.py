@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import copy
-import itertools
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,7 +12,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from .._base.inputs import as_grid
-from .._base.limits import LARGEST_STATE, paths_within_budget
+from .._base.limits import paths_within_budget
 from .._base.random import make_generator, systematic
 from .._conditions.evidence import Evidence
 from .._conditions.measurement import NOISE
@@ -22,12 +20,9 @@ from .._conditions.observation import Observation
 from .._conditions.study import Study
 from .._conditions.subjects import Times, is_listed
 from .._proposals.control import ControlFunction
-from .._proposals.defensive import Shares
 from .._proposals.forecast import ForecastGuide
 from .._proposals.forecast_fit import GUIDE_PATHS
 from .._proposals.model import Model
-from .._proposals.smoother import SeriesGuide
-from .._proposals.smoother_fit import Smoother
 from .._sde.chain import Chain
 from .._sde.first_steps import with_breaks
 from .._sde.grid import Grid, Steps
@@ -36,6 +31,7 @@ from .._smc.genealogy import History
 from .._smc.tempering import tempered
 from .._smc.weights import normalised
 from . import amortised, series
+from .carrying import interpolated
 from .refining import better_guided
 from .regression import Trainer
 from .series import Part
@@ -83,39 +79,6 @@ def refreshed(model: Model, parts: list[Part] | None) -> tuple[Model, list[Part]
     return replace(model, evidence=evidence), [series.refreshed(part) for part in parts]
 
 
-def like_fitted(model: Model, parts: list[Part], y: Tensor) -> list[Part] | None:
-    """For other series, with a guide but no pilot runs, if the fitted ones showed that a guide is enough."""
-    is_enough = not any(part.has_poor_guide or part.model.uneven_nodes for part in parts)
-    return guided_alone(model, y) if is_enough else None
-
-
-def guided_alone(model: Model, y: Tensor, coarser: Sequence[Part] = ()) -> list[Part] | None:
-    """For series `y`, with a guide but no pilot runs. Each starts from its `coarser` part, if any."""
-    if not model.evidence.is_series or model.dynamics.n > LARGEST_STATE:
-        return None
-    found = []
-    for rows, before in itertools.zip_longest(model.evidence.alike(y), coarser):
-        own = replace(model.for_rows(y, rows), shares=Shares())
-        if not (sites := own.evidence.given(own.data).sites()):
-            return None
-        smoother = Smoother(own.chain, own.evidence.observed, sites, len(rows))
-        if (guide := (before and _continued(smoother, before.model)) or smoother.fit()) is None:
-            return None
-        found.append(Part(rows, own.steered(guide=guide)))
-    return found
-
-
-def _continued(smoother: Smoother, coarser: Model) -> SeriesGuide | None:
-    """That saves the filter, which goes step by step, and keeps to the same mode."""
-    guide = coarser.control.guide
-    if type(guide) is not SeriesGuide or len(guide.factors) != len(smoother.sites):
-        return None
-    known, wanted = (one.grid.drift_clock.mean(1) for one in (coarser.chain, smoother.chain))
-    clocks, twists = (known[: len(guide.twists.mean)], wanted[: smoother.K + 1]), guide.twists
-    mean, covariance = (_interpolated(values, *clocks) for values in (twists.mean, twists.covariance))
-    return smoother.refit(replace(guide, twists=twists._replace(mean=mean, covariance=covariance)))
-
-
 def regridded(model: Model, ts: Any, steps: Steps | None = None, paths: Tensor | None = None) -> Model:
     """For other requested times, or with other `steps` between them. `paths` are its `typical_paths`."""
     evidence, ts, grid = model.evidence, as_grid(ts), model.chain.grid
@@ -130,14 +93,7 @@ def regridded(model: Model, ts: Any, steps: Steps | None = None, paths: Tensor |
     if not isinstance(model.control.guide, ForecastGuide):
         return _aimed_again(moved) if moved.is_smoothed and not evidence.is_series else moved
     clocks = (one.drift_clock.mean(1) for one in (model.chain.grid, grid))
-    return _along(moved, _interpolated(typical_paths(model) if paths is None else paths, *clocks))
-
-
-def _interpolated(values: Tensor, known: Tensor, wanted: Tensor) -> Tensor:
-    """Along the first axis. Use the drift's clock: a coordinate with no noise is too precise for another."""
-    right = torch.searchsorted(known, wanted).clamp(1, len(known) - 1)
-    share = ((wanted - known[right - 1]) / known.diff()[right - 1]).nan_to_num(0).clamp(0, 1)
-    return torch.lerp(values[right - 1], values[right], share.to(values).view(-1, *[1] * (values.ndim - 1)))
+    return _along(moved, interpolated(typical_paths(model) if paths is None else paths, *clocks))
 
 
 def _aimed_again(model: Model) -> Model:

@@ -22,7 +22,7 @@ from .._conditions.data import as_series, with_error_bars
 from .._conditions.evidence import Evidence
 from .._conditions.measurement import NOISE, Likelihoods, as_noise
 from .._conditions.observation import Observation, Pool, call_observe
-from .._conditions.route import make_route
+from .._conditions.route import Route, make_route
 from .._conditions.study import Study, code_owners
 from .._conditions.subjects import Times, column_labels, is_listed, read_times
 from .._proposals.control import Control
@@ -157,14 +157,14 @@ class Problem:
         """At most how many a datum has."""
         if self.observe is None or self.tilt or callable(self.likelihood) or not self._may_be_exact(chain):
             return 0
-        return self._first_values(chain, torch.Generator().manual_seed(0)).shape[1]
+        return self._first_values(chain).shape[1]
 
     def _may_be_exact(self, chain: Chain) -> bool:
         return not callable(self.likelihood) and not chain.context.all_of(NOISE, self._noise).all()
 
-    def _first_values(self, chain: Chain, generator: torch.Generator) -> Tensor:
+    def _first_values(self, chain: Chain) -> Tensor:
         """G at a few starts."""
-        x, context = chain.start.draw(3, generator), chain.context
+        x, context = chain.start.draw(3, torch.Generator().manual_seed(0)), chain.context
         observe: Any = self.observe
         names = keywords(observe, context.by_datum)
         observe = partial(observe, **dict(zip(names, context.datum(names, None, None, x))))
@@ -179,16 +179,23 @@ class Problem:
 
     def set_up(self, chain: Chain, nodes: tuple[int, ...], generator: torch.Generator) -> tuple[Model, Trial]:
         """A model with no guide or network yet."""
-        dynamics, is_series = chain.dynamics, self.at is not None
         with self._running(chain):
             route = make_route(chain, self.reach, self.stay, self.toward)
-            noise_std = self._checked_noise(chain, len(nodes) if is_series else None, generator)
-            trial = try_paths(chain, generator, nodes[-1] if is_series and route is None else None)
-            if is_series and self._may_be_exact(chain):
+            self._checked_noise(chain)
+            trial = try_paths(chain, generator, nodes[-1] if self.at is not None and route is None else None)
+            if self.at is not None and self._may_be_exact(chain):
                 trial = _with_late_states(trial, chain, nodes[-1])
+            projects = needs_projection(chain, trial.xs)
+        return self.model(chain, trial.pool, route).steered(projects=projects), trial
+
+    def model(self, chain: Chain, pool: Pool, route: Route | None = None) -> Model:
+        """As `set_up`, given trial states."""
+        dynamics, is_series = chain.dynamics, self.at is not None
+        with self._running(chain):
+            noise_std = self._checked_noise(chain)
             measured = self.observe, noise_std, self.likelihood, self.tilt, chain.context
-            observed = None if self.observe is None else partial(Observation, dynamics, trial.pool, *measured)  # type: ignore[arg-type]
-            evidence = replace(Evidence.of(chain, observed, is_series, route), nodes=nodes)
+            observed = None if self.observe is None else partial(Observation, dynamics, pool, *measured)  # type: ignore[arg-type]
+            evidence = Evidence.of(chain, observed, is_series, route)
             if (observation := evidence.observation) is not None:
                 is_numeric = observation.dtype.is_floating_point and not self.tilt
                 if observation.is_constant.all() and is_numeric and not is_series:
@@ -202,21 +209,22 @@ class Problem:
                     f"per_subject has {idle}, but the model does not read that tensor when it runs. Compute "
                     "whatever depends on it in f, g or observe, and not in __init__."
                 )
-            check_resolution(chain, trial.pool, observation)
+            check_resolution(chain, pool, observation)
             y = None if self.y is None and observation is not None else self.data(evidence)[0]
             if y is not None and len(y) > 1 and (not is_series or route is not None):
                 raise ValueError(f"fit tunes to one y; got {len(y)}. Leave y out to serve many.")
-            control = Control(chain, None, projects=needs_projection(chain, trial.xs))
-        return Model(evidence, control, y, shares=DEFENSIVE, labels=column_labels(self.at, self.y)), trial
+        return Model(
+            evidence, Control(chain, None), y, shares=DEFENSIVE, labels=column_labels(self.at, self.y)
+        )
 
     def data(self, evidence: Evidence) -> tuple[Tensor, bool]:
         return read_y(evidence, self.y if self._study is None else self._study.y)
 
-    def _checked_noise(self, chain: Chain, times: int | None, generator: torch.Generator) -> Any:
+    def _checked_noise(self, chain: Chain) -> Any:
         """Faults of shape are named before any path is drawn."""
         if self.observe is None:
             return 0.0
-        g, noise, study = self._first_values(chain, generator), self._noise, self._study
+        g, noise, study = self._first_values(chain), self._noise, self._study
         if self.y is not None and not callable(self.likelihood):
             if study is None:
                 as_conditions(self.y, g.shape[1], g)
@@ -224,7 +232,8 @@ class Problem:
                 y = as_series(study.y, study.at.values.shape[1], g.shape[1], g.device)[0]
                 noise = with_error_bars(noise, y)
         is_scored = callable(self.likelihood) or bool(self.likelihood and all(self.likelihood))
-        if as_noise(noise, g, times if chain.grid.subjects == 1 else None).any() and is_scored:
+        times = len(chain.grid.nodes) if study is not None and chain.grid.subjects == 1 else None
+        if as_noise(noise, g, times).any() and is_scored:
             raise ValueError("Pass noise_std or likelihood, not both, or put None in a list of likelihoods.")
         return noise if noise.requires_grad or chain.context.varies(NOISE) else noise.clone()
 
