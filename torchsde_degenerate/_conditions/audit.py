@@ -29,7 +29,7 @@ _WITNESSES = 2.5  # The effective number of paths that must show it.
 _LOG_TAU = math.log(math.tau)
 
 
-class Lead(NamedTuple):
+class EarlySteps(NamedTuple):
     """A landing is also tried at that many `steps` before its own. Slopes under `floor` `(k,)` are faint."""
 
     steps: int
@@ -47,18 +47,18 @@ def strength(slopes: Tensor, floor: Tensor) -> Tensor:
 
 @dataclass
 class Audit:
-    """Collects, by each window's last step, the longer leads that a run has shown to be needed."""
+    """Collects, by each window's last step, the earlier landings that a run has shown to be needed."""
 
-    leads: Mapping[int, Lead]
-    needed: dict[int, Lead] = field(default_factory=dict)
+    early_steps: Mapping[int, EarlySteps]
+    needed: dict[int, EarlySteps] = field(default_factory=dict)
     stuck: Tensor | None = None  # The particles that last showed it.
 
     def inspect(self, window: Window, shape: Shape, slopes: Tensor, miss: Tensor, y: Tensor) -> None:
         """`slopes` `(N or 1, k, k)` and the `miss` of `y` `(N, k)` are of the first step that tries it."""
         if len(slopes) == 1 and slopes.any():
             return
-        lead = self.leads.get(window.last)
-        floor = _floor(slopes, shape.unit) if lead is None else lead.floor
+        early = self.early_steps.get(window.last)
+        floor = _floor(slopes, shape.unit) if early is None else early.floor
         stuck = (strength(slopes, floor) < 1) & ((miss / floor).abs().amax(1) < _NEAR / _FAINT)
         rounding = 4 * window.observation.rounding(y, window.columns)
         for j, column in enumerate(window.columns):  # A path that rests on an atom is no part of a density.
@@ -74,9 +74,12 @@ class Audit:
         rounding = window.observation.rounding(0 * floor, window.columns)
         below, above = max(10 / len(miss), _TAIL_SDS) * spread + 4 * rounding
         if ((miss.amin(0) <= below) & (miss.amax(0) >= -above)).all():
-            self.needed[window.last], self.stuck = Lead(3 * (lead.steps if lead else 0) + 2, floor), stuck
+            self.needed[window.last], self.stuck = (
+                EarlySteps(3 * (early.steps if early else 0) + 2, floor),
+                stuck,
+            )
 
-    def weigh_quiet(
+    def weigh_faint(
         self, last: int, slopes: Tensor, miss: Tensor, particles: Particles, committed: Tensor, gains: Tensor
     ) -> None:
         """Ask for a lower floor if faint noise decides the values, as after a drift has erased the past.
@@ -84,8 +87,8 @@ class Audit:
         The paths whose last step is faint, but not silent, are weighed twice: as landed early, which the
         `committed` were, and by the density of that step. `gains` are what a landing now adds to the others.
         """
-        lead = self.leads[last]
-        strengths = strength(slopes, lead.floor)
+        early = self.early_steps[last]
+        strengths = strength(slopes, early.floor)
         if not (is_faint := (strengths > 0) & (strengths < 1)).any():
             return
         inverse, logdet = inverse_and_logdet(slopes @ slopes.mT)
@@ -96,15 +99,15 @@ class Audit:
             return total.masked_fill(~(mask & total.isfinite()), -math.inf).view(particles.groups, -1)
 
         direct = where(is_faint & ~committed, log_density)
-        early, landed, waiting = (
+        faint, landed, waiting = (
             where(*pair).logsumexp(1)
             for pair in ((is_faint & committed, 0), (committed, 0), (~committed, gains))
         )
-        noticed = (early + math.log(_SHORTFALL)).logaddexp(landed.logaddexp(waiting) + math.log(_HARMLESS))
+        noticed = (faint + math.log(_SHORTFALL)).logaddexp(landed.logaddexp(waiting) + math.log(_HARMLESS))
         if (is_lost := (direct.logsumexp(1) > noticed) & (effective_size(direct) >= _WITNESSES)).any():
             counts = normalised(direct[is_lost]) > _HARMLESS / direct.shape[1]
             least = strengths.view_as(direct)[is_lost][counts].min()
-            self.needed.setdefault(last, lead._replace(floor=lead.floor * least / 2))
+            self.needed.setdefault(last, early._replace(floor=early.floor * least / 2))
 
 
 def _floor(slopes: Tensor, usual: Tensor) -> Tensor:

@@ -9,16 +9,16 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._base.random import uniform
+from .._sde.chain import Move, Transition
 from .._sde.context import by_row
 from .._smc.protocols import Draw, Particles, StepLaw
 from .._smc.weights import normalised
-from .audit import Audit, Lead, strength
+from .audit import Audit, EarlySteps, strength
 from .landing import LANDED, Landing, Line
 from .window import SECANT_STEP, Shape, Window
 
@@ -31,12 +31,12 @@ _PATIENCE = 4  # Ψ is overstated this much. Too high a one costs once, but too 
 class EarlyLanding(Landing):
     is_sparse = True
 
-    def __init__(self, window: Window, shape: Shape, y: Tensor, audit: Audit, lead: Lead) -> None:
+    def __init__(self, window: Window, shape: Shape, y: Tensor, audit: Audit, early: EarlySteps) -> None:
         super().__init__(window, shape, y, audit)
-        self.steps, self.floor = range(window.first - lead.steps, window.last + 1), lead.floor
+        self.steps, self.floor = range(window.first - early.steps, window.last + 1), early.floor
 
     def draw(
-        self, k: int, particles: Particles, transition: Any, law: StepLaw, generator: torch.Generator | None
+        self, k: int, particles: Particles, transition: Move, law: StepLaw, generator: torch.Generator | None
     ) -> Draw:
         window, num, memory = replace(self.window, first=k), len(particles.x), particles.memory
         plan = self.y.new_zeros(num, window.size) if k == self.steps[0] else memory[_PLAN]
@@ -62,7 +62,7 @@ class EarlyLanding(Landing):
             lands = ~committed
             with torch.no_grad():
                 miss = window.ends(transition, zero) - self._per_particle(num)
-                self.audit.weigh_quiet(window.last, slopes, miss, particles, committed, log_weight)
+                self.audit.weigh_faint(window.last, slopes, miss, particles, committed, log_weight)
         plan = torch.where(lands[:, None], noise, plan)
         changed = going_on.memory | {
             _PLAN: plan[:, window.d :],
@@ -78,10 +78,10 @@ class EarlyLanding(Landing):
         share = _LEAST_LANDED / max(len(self.steps), _LEAST_STEPS)
         return (normalised(gains) * (share * gains.shape[1])).clamp_max(1).log().flatten()
 
-    def _own_slopes(self, transition: Any, noise: Tensor, step: float) -> Tensor:
+    def _own_slopes(self, transition: Move, noise: Tensor, step: float) -> Tensor:
         """How one step would move the values, if it were the window's last."""
         with torch.no_grad():
-            if self.window.is_direct:
+            if self.window.is_direct and isinstance(transition, Transition):
                 slopes = self.window.direct_slopes(transition).expand(len(noise), -1, -1)
             else:
                 slopes = self.window.slopes(transition, noise, step)
@@ -105,7 +105,7 @@ class EarlyLanding(Landing):
         rows, x = rows[valid], x[valid]
         return miss.index_copy(0, rows, window.value(x, groups[rows]) - line.y[rows]) if len(rows) else miss
 
-    def _is_strong(self, transition: Any, noise: Tensor) -> Tensor:
-        if not transition.sigma.values().any():
+    def _is_strong(self, transition: Move, noise: Tensor) -> Tensor:
+        if isinstance(transition, Transition) and not transition.sigma.values().any():
             return torch.zeros_like(noise[:, 0], dtype=torch.bool)
         return strength(self._own_slopes(transition, noise, self.shape.delta), self.floor) >= 1

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._sde.chain import START, Chain
 from .._sde.context import Context, Probe
-from .audit import Audit, Lead
+from .audit import Audit, EarlySteps
 from .data import NO_ERROR_BAR
 from .early import EarlyLanding
 from .event import Event
@@ -65,7 +65,7 @@ class _Plan(NamedTuple):
 class Evidence:
     """`observation` is made at the grid points `nodes`. y is `(B, nodes, k)`, with NaN where it is missing.
 
-    `leads` holds the early landings that audits have asked for.
+    `early_steps` holds the early landings that audits have asked for.
     """
 
     chain: Chain
@@ -73,7 +73,7 @@ class Evidence:
     nodes: tuple[int, ...]
     is_series: bool = False
     route: Route | None = None
-    leads: Mapping[int, Lead] = field(default_factory=dict)
+    early_steps: Mapping[int, EarlySteps] = field(default_factory=dict)
     _plans: dict[Any, _Plan] = field(default_factory=dict, repr=False)
 
     @classmethod
@@ -107,7 +107,7 @@ class Evidence:
 
     def given(self, y: Tensor) -> Given:
         """For rows of y that are exact in the same places; see `alike`."""
-        observation, nodes, audit = self.observation, self.nodes, Audit(self.leads)
+        observation, nodes, audit = self.observation, self.nodes, Audit(self.early_steps)
         terms: list[Goal] = []
         landings: list[Landing] = []
         if observation is None:
@@ -162,20 +162,20 @@ class Evidence:
 
     def widened(self, given: Given) -> Evidence:
         """With the earlier landings that the audit of a run under `given` asks for."""
-        leads, floor = dict(self.leads), 0
+        early_steps, floor = dict(self.early_steps), 0
         for landing in given.landings:
             window, room = landing.window, landing.window.first - floor
-            if (lead := given.audit.needed.get(window.last)) is not None:
-                has_room = landing.steps[0] > floor or lead.steps == window.first - landing.steps[0]
+            if (early := given.audit.needed.get(window.last)) is not None:
+                has_room = landing.steps[0] > floor or early.steps == window.first - landing.steps[0]
                 if window.first in (START, floor) or window.first < window.last or not has_room:
                     raise ValueError(
                         f"Some paths come to the exact value at t = {self.time(window.targets[-1].node)} "
                         "after their noise has vanished, so they cannot be steered onto it. Give it a small "
                         "noise_std, or if paths rest there, make observe return a bool for that event."
                     )
-                leads[window.last] = lead._replace(steps=min(lead.steps, room))
+                early_steps[window.last] = early._replace(steps=min(early.steps, room))
             floor = window.last + 1
-        return replace(self, leads=leads)
+        return replace(self, early_steps=early_steps)
 
     def datum_from(self, node: int, group: int = 0) -> str:
         """Names the first datum of that group at or after that grid point."""
@@ -230,8 +230,8 @@ class Evidence:
     def _landing(self, window: Window, shape: Shape, y: Tensor, audit: Audit) -> Landing:
         window = replace(window, chain=self.chain, observation=self.observed)
         values = torch.cat([y[target.row][:, target.columns] for target in window.targets], 1)
-        if (lead := self.leads.get(window.last)) is not None:
-            return EarlyLanding(window, shape, values, audit, lead)
+        if (early := self.early_steps.get(window.last)) is not None:
+            return EarlyLanding(window, shape, values, audit, early)
         return Landing(window, shape, values, audit)
 
     def _implied(self, plan: _Plan, y: Tensor) -> tuple[Tensor, Tensor]:

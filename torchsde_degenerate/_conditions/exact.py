@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._base.errors import FINER, TooCoarse
+from .._sde.chain import Move
 from .._smc.protocols import Draw, Memory, Particles, StepLaw
 from .gaussian import Gaussian
 from .landing import LANDED, Landing
@@ -57,12 +57,12 @@ class Exact(Gaussian):
         return k in self.landings
 
     def draw(
-        self, k: int, particles: Particles, transition: Any, law: StepLaw, generator: torch.Generator | None
+        self, k: int, particles: Particles, transition: Move, law: StepLaw, generator: torch.Generator | None
     ) -> Draw:
         return self.landings[k].draw(k, particles, transition, law, generator)
 
     def update(
-        self, k: int, memory: Memory, transition: Any, x: Tensor, generator: torch.Generator | None
+        self, k: int, memory: Memory, transition: Move, x: Tensor, generator: torch.Generator | None
     ) -> tuple[Memory, Tensor | None]:
         if (rows := self._rows.get(k)) is None:
             return {}, None

@@ -7,7 +7,7 @@ freely and a solving G = y, the density of y is the mean of Σ_roots φ(w) / (q(
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from torch import Tensor
 from .._base.calculus import jacobian, zeroed
 from .._base.linalg import identity_like, inverse_and_logdet, matvec
 from .._base.random import quick_normal
-from .._sde.chain import standard_log_density
+from .._sde.chain import Move, Transition, standard_log_density
 from .._sde.noise import distinct
 from .._sde.projection import row_basis
 from .._smc.protocols import Draw, Particles, StepLaw
@@ -33,7 +33,7 @@ _PROBE_SD = 2.5  # Of the point at which a line is checked. It is wide, to cover
 class Line(NamedTuple):
     """The noise w⊥ + Qᵀa of each particle, as a function of a."""
 
-    transition: Any
+    transition: Move
     free: Tensor
     frame: Tensor
     y: Tensor
@@ -56,7 +56,7 @@ class Landing:
         self.steps = range(window.first, window.last + 1)
 
     def draw(
-        self, k: int, particles: Particles, transition: Any, law: StepLaw, generator: torch.Generator | None
+        self, k: int, particles: Particles, transition: Move, law: StepLaw, generator: torch.Generator | None
     ) -> Draw:
         window, memory = self.window, particles.memory
         if k > window.first:
@@ -75,7 +75,7 @@ class Landing:
         changed = {LANDED: landed & memory.get(LANDED, True), _PLAN: noise[:, window.d :]}
         return Draw(noise[:, : window.d], log_weight - log_free, changed)
 
-    def retrace(self, transition: Any, noise: Tensor) -> tuple[Tensor, Tensor]:
+    def retrace(self, transition: Move, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Recorded `noise` `(N, size)` and its log weight, as functions of the state that keep G on y."""
         with torch.no_grad():
             frame = self._frame(self._slopes(self.window, transition, len(noise)), self.shape.frame)
@@ -86,10 +86,10 @@ class Landing:
     def _per_particle(self, num: int) -> Tensor:
         return self.y.expand(num, -1) if len(self.y) == 1 else self.y.repeat_interleave(num // len(self.y), 0)
 
-    def _slopes(self, window: Window, transition: Any, num: int) -> Tensor:
+    def _slopes(self, window: Window, transition: Move, num: int) -> Tensor:
         """∂G/∂w at w = 0, `(N or 1, k, size)`. They only choose the frame, and suggest the root."""
         with torch.no_grad():
-            if self.shape.is_affine and window.is_direct:
+            if self.shape.is_affine and window.is_direct and isinstance(transition, Transition):
                 slopes = distinct(window.direct_slopes(transition))
             else:
                 step = 1.0 if self.shape.is_affine else SECANT_STEP

@@ -19,7 +19,7 @@ from .._base.calculus import magnitude, spread
 from .._base.errors import FINER, TooCoarse
 from .._base.limits import CALL_VALUES, LARGEST_STATE
 from .._base.random import normal
-from .._sde.chain import START, Chain
+from .._sde.chain import START, Chain, Move
 from .._sde.projection import row_basis
 from .observation import Observation
 from .window import SECANT_STEP, Shape, Target, Window
@@ -169,9 +169,9 @@ class Planner:
         b = self.chain.at(k, self._probes.flatten(0, 1))[0].view_as(self._probes)
         return _octaves(b[:, 1:] - b[:, :1])
 
-    def _trial(self, window: Window, step: float = SECANT_STEP) -> tuple[Any, Tensor, Tensor, Tensor]:
+    def _trial(self, window: Window, step: float = SECANT_STEP) -> tuple[Move, Tensor, Tensor, Tensor]:
         """The first step, the values, their slopes, and how finely they resolve, on the trial states."""
-        observation, transition = self.observation, self.chain.transition(window.first, self.states)
+        observation, transition = self.observation, self.chain.move(window.first, self.states)
         zero = self.states.new_zeros(len(self.states), window.size)
         values, slopes = window.ends(transition, zero), window.slopes(transition, zero, step)
         slopes = slopes.masked_fill(~slopes.isfinite() | ~values.isfinite()[..., None], 0)
@@ -206,7 +206,7 @@ class Planner:
         radius = max(_MOVED / float(precision), 0.005)
         return float(precision), Shape(unit, frame, delta, radius, is_folded, is_affine)
 
-    def _is_folded(self, window: Window, transition: Any, slopes: Tensor) -> bool:
+    def _is_folded(self, window: Window, transition: Move, slopes: Tensor) -> bool:
         """Whether moving further along a value's slope ever takes it back."""
         along = slopes / slopes.norm(dim=2, keepdim=True).clamp_min(1e-300)
         for j, direction in enumerate(along.unbind(1)[:_MOST_PROBED]):
@@ -216,7 +216,7 @@ class Planner:
         return False
 
     def _is_affine(
-        self, window: Window, transition: Any, values: Tensor, slopes: Tensor, resolution: Tensor
+        self, window: Window, transition: Move, values: Tensor, slopes: Tensor, resolution: Tensor
     ) -> bool:
         noise = 3 * normal((len(values), window.size), values, torch.Generator().manual_seed(0))
         change = (slopes @ noise[..., None])[..., 0]

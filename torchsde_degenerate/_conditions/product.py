@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._sde.chain import Move
 from .._smc.protocols import Condition, Draw, Memory, Particles, StepLaw
 
 
-class Product(Condition):
+class Product(Condition[Move]):
     def __init__(self, parts: Sequence[Condition]) -> None:
         self.parts = parts
 
@@ -19,7 +19,7 @@ class Product(Condition):
         return any(part.dictates(k) for part in self.parts)
 
     def draw(
-        self, k: int, particles: Particles, transition: Any, law: StepLaw, generator: torch.Generator | None
+        self, k: int, particles: Particles, transition: Move, law: StepLaw, generator: torch.Generator | None
     ) -> Draw:
         for part in self.parts:
             if part.dictates(k):
@@ -27,7 +27,7 @@ class Product(Condition):
         return law.sample(generator)
 
     def update(
-        self, k: int, memory: Memory, transition: Any, x: Tensor, generator: torch.Generator | None
+        self, k: int, memory: Memory, transition: Move, x: Tensor, generator: torch.Generator | None
     ) -> tuple[Memory, Tensor | None]:
         changed: Memory = {}
         total = None

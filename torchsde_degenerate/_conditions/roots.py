@@ -30,7 +30,7 @@ _LONGEST_STEP = 4.0  # At first. It doubles with each iteration.
 _RETREATS = (1.0, 0.98, 0.5, 0.2, 0.05)
 _SHORT_STEP = 0.03  # Within this of a root, a step that does not help has met rounding.
 _JUMP = 8  # A one-sided difference this many times the other is taken to cross a jump.
-_BENT = 0.05  # One-sided differences that differ by this share of their sum may lie across a kink.
+_KINKED = 0.05  # One-sided differences that differ by this share of their sum may lie across a kink.
 _MOST_RETRIES = 255
 _NEGLIGIBLE = 15.0  # A root with a log weight this far below the best is not worth finding again.
 _REMOTE = 7.0  # In sds. Random starts seldom come near such a root, and its weight is next to nothing.
@@ -185,7 +185,7 @@ class Solver:
         slopes = torch.where(~(up_size < _JUMP * down_size) & ~down_size.isnan(), down, (up + down) / 2)
         slopes = torch.where(~(down_size < _JUMP * up_size) & ~up_size.isnan(), up, slopes)
         bend = ((up - down) / self.unit).norm(dim=2)
-        axes, near = (bend > _BENT * (up_size + down_size)[..., 0]).nonzero().unbind(1)
+        axes, near = (bend > _KINKED * (up_size + down_size)[..., 0]).nonzero().unbind(1)
         if len(near):  # A smooth fold bends as much beyond the stencil. Beside a kink, one side is straight.
             further = torch.cat([a[near] + 2 * shifts[axes, 0], a[near] - 2 * shifts[axes, 0]])
             beyond, before = self.miss(rows[near].repeat(2), further).chunk(2)

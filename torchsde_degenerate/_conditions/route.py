@@ -18,7 +18,7 @@ from torch import Tensor
 
 from .._base.guarding import guarded_values
 from .._base.random import uniform
-from .._sde.chain import START, Chain
+from .._sde.chain import START, Chain, Move, Transition
 from .._smc.protocols import Condition, Memory, Particles
 from .crossing import Pieces, find_barrier, slopes
 from .observation import call_observe
@@ -104,14 +104,14 @@ class Route(Goal):
     is_all_or_nothing = True
 
     def update(
-        self, k: int, memory: Memory, transition: Any, x: Tensor, generator: torch.Generator | None
+        self, k: int, memory: Memory, transition: Move, x: Tensor, generator: torch.Generator | None
     ) -> tuple[Memory, Tensor | None]:
         reach, stay = self.judged(k)
-        if (k + 1) % self.stages:
+        if isinstance(transition, Transition) and (k + 1) % self.stages:
             return {} if k % self.stages else {_PANEL_START: transition.x}, None
         log_potential = torch.zeros_like(x[:, 0])
         reached_at = memory.get(REACHED_AT, log_potential + math.inf)
-        if k != START and any(level and level.is_watched for level in (reach, stay)):
+        if isinstance(transition, Transition) and any(level and level.is_watched for level in (reach, stay)):
             reached_at, log_potential = self._between(k, memory, transition, x, reached_at, generator)
         if reach is not None:
             level = reach(x)
@@ -151,7 +151,7 @@ class Route(Goal):
         self,
         k: int,
         memory: Memory,
-        transition: Any,
+        transition: Transition,
         x: Tensor,
         reached_at: Tensor,
         generator: torch.Generator | None,
@@ -208,13 +208,13 @@ class Route(Goal):
 
 
 @dataclass
-class _Watcher(Condition):
+class _Watcher(Condition[Move]):
     """Does not look between the grid's times, which is enough for a search."""
 
     route: Route
 
     def update(
-        self, k: int, memory: Memory, transition: Any, x: Tensor, generator: torch.Generator | None
+        self, k: int, memory: Memory, transition: Move, x: Tensor, generator: torch.Generator | None
     ) -> tuple[Memory, None]:
         route, dynamics = self.route, self.route.chain.dynamics
         (reach, stay), zero = route.judged(k), torch.zeros_like(x[:, 0])
@@ -243,7 +243,7 @@ def make_route(chain: Chain, reach: Any, stay: Any, toward: Any) -> Route | None
         return None
     route = Route(chain, *levels)
     if not chain.start.random and route.stay is not None:
-        log_potential = route.update(START, {}, None, chain.start.draw(1, None).double(), None)[1]
+        log_potential = route.update(START, {}, chain.start, chain.start.draw(1, None).double(), None)[1]
         if log_potential is not None and log_potential == -math.inf:
             raise ValueError(
                 "stay is not positive at x0, so every path has left at once. Start inside the barrier, or "

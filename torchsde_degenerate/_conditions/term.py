@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from .._sde.chain import Move
 from .._smc.protocols import Condition, Memory, Particles
 from .observation import Observation
 
@@ -21,7 +22,7 @@ class Region(NamedTuple):
     is_any_time: bool
 
 
-class Goal(Condition):
+class Goal(Condition[Move]):
     """A condition that the search for a rare y can widen.
 
     Its `bandwidth` is the sd of a made-up noise on the observation, in units of the spread of trial paths.
@@ -80,7 +81,7 @@ class Term(Goal):
         self._rows = {node - 1: slice(row, row + 1) for row, node in enumerate(self.nodes)}
 
     def update(
-        self, k: int, memory: Memory, transition: Any, x: Tensor, generator: torch.Generator | None
+        self, k: int, memory: Memory, transition: Move, x: Tensor, generator: torch.Generator | None
     ) -> tuple[Memory, Tensor | None]:
         return {}, self.log_potential(x, self._rows[k]) if k in self._rows else None
 

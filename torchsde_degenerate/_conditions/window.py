@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._base.calculus import jacobian
-from .._sde.chain import START, Chain
+from .._sde.chain import START, Chain, Move, Transition
 from .observation import Observation
 
 SECANT_STEP = 0.3  # In sds of the noise. Differences this wide see a slope through rounding and kinks.
@@ -61,7 +61,7 @@ class Window:
         is_one_step = START < self.first == self.targets[-1].node - 1
         return is_one_step and bool(self.observation.is_affine[self.columns].all())
 
-    def direct_slopes(self, transition: Any) -> Tensor:
+    def direct_slopes(self, transition: Transition) -> Tensor:
         """`slopes` without differences, where `is_direct`."""
         return transition.sigma.left(self.observation.slope[None, self.columns]) * transition.h**0.5
 
@@ -75,7 +75,7 @@ class Window:
             values.append(self.observation.value(x, groups, place)[:, target.columns])
         return values[0] if len(values) == 1 else torch.cat(values, 1)
 
-    def ends(self, transition: Any, noise: Tensor) -> Tensor:
+    def ends(self, transition: Move, noise: Tensor) -> Tensor:
         """The targets' values, given the first step and the window's noise `(N, size)`."""
         first, *later = noise.split(self.d, 1)
         x = transition.next(first)
@@ -83,7 +83,7 @@ class Window:
             x = self.chain.transition(k, x, transition.groups).next(one)
         return self.value(x, transition.groups)
 
-    def slopes(self, transition: Any, noise: Tensor, step: float) -> Tensor:
+    def slopes(self, transition: Move, noise: Tensor, step: float) -> Tensor:
         """`(N, k, size)`."""
         rows = torch.arange(len(noise), device=noise.device)
 

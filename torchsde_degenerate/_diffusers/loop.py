@@ -158,7 +158,7 @@ class _Evaluated:
     evaluated: Transition
     largest: float = math.inf
 
-    def transition(self, k: int, x: Tensor) -> Transition:
+    def move(self, k: int, x: Tensor) -> Transition:
         return self.evaluated
 
 

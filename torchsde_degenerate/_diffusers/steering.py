@@ -110,10 +110,12 @@ class _Steering(Loop):
             return SchedulerOutput(after.float())  # It goes straight to numpy, which has no bfloat16.
         return transition.result
 
-    def law(self, k: int, particles: Particles, transition: Any) -> Drawn:
+    def law(self, k: int, particles: Particles, transition: _SchedulerStep | _Decoding) -> Drawn:
         return Drawn(Draw(torch.empty(0), 0.0))  # The scheduler draws its noise itself, from the chain's law.
 
-    def log_twist(self, k: int, particles: Particles, transition: Any) -> Tensor | None:
+    def log_twist(
+        self, k: int, particles: Particles, transition: _SchedulerStep | _Decoding
+    ) -> Tensor | None:
         if isinstance(transition, _Decoding):
             return None
         output, timestep, sample = (

@@ -22,6 +22,7 @@ from .._proposals.model import Model
 from .._proposals.proposal import ControlledProposal
 from .._proposals.runs import Incomplete, Run, checked_run
 from .._proposals.smoother import SeriesGuide
+from .._sde.chain import Move
 from .._sde.context import by_row
 from .._sde.grid import Steps
 from .._smc.genealogy import History
@@ -392,7 +393,7 @@ class _Coupled(ControlledProposal):
 
     copies: int = 1
 
-    def log_twist(self, k: int, particles: Particles, transition: Any) -> Tensor | None:
+    def log_twist(self, k: int, particles: Particles, transition: Move | None = None) -> Tensor | None:
         if (twist := super().log_twist(k, particles, transition)) is None:
             return None
         own = particles.log_weights.view(self.copies, particles.groups // self.copies, -1)

@@ -29,7 +29,7 @@ class Forecast:
         self.x = self.evidence.chain.start.draw(self.groups * self.count, self.generator).double()
 
     def step(self, k: int) -> None:
-        transition = self.evidence.chain.transition(k, self.x)
+        transition = self.evidence.chain.move(k, self.x)
         shape = self.groups, self.count // (1 + self.is_paired), transition.d
         noise = quick_normal(shape, self.x, self.generator)
         self.x = transition.next((torch.cat([noise, -noise], 1) if self.is_paired else noise).flatten(0, 1))

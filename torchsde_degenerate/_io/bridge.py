@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._conditions.audit import Lead
+from .._conditions.audit import EarlySteps
 from .._conditions.evidence import Evidence
 from .._conditions.observation import Observation, Pool
 from .._conditions.route import make_route
@@ -146,7 +146,7 @@ def _pack(model: Model) -> tuple[dict[str, Any], Tensors]:
         "free_share": model.shares.free,
         "amplified_share": model.shares.amplified,
         "kicked_share": model.shares.kicked,
-        "leads": [[last, lead.steps, lead.floor.tolist()] for last, lead in evidence.leads.items()],
+        "leads": [[last, early.steps, early.floor.tolist()] for last, early in evidence.early_steps.items()],
     }
     grid = model.chain.grid
     scheme, longest, halvings, breaks, own_breaks = grid.steps
@@ -223,8 +223,8 @@ def _unpack(config: Mapping[str, Any], tensors: Tensors, code: Mapping[str, Any]
             tables,
         )
     like = chain.dynamics.clock
-    leads = {last: Lead(steps, like.new_tensor(floor)) for last, steps, floor in config["leads"]}
-    evidence = replace(evidence, leads=leads)
+    early_steps = {last: EarlySteps(steps, like.new_tensor(floor)) for last, steps, floor in config["leads"]}
+    evidence = replace(evidence, early_steps=early_steps)
     network = _network(config, tensors, "network", code.get("network"))
     control = Control(chain, guide, network, config["is_external"], config["projects"])
     shares = Shares(config["free_share"], config["amplified_share"], config["kicked_share"])

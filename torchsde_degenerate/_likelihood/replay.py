@@ -19,7 +19,8 @@ from .._conditions.product import Product
 from .._conditions.term import Term
 from .._drawing import weighed_steps
 from .._proposals.model import Model
-from .._sde.chain import START
+from .._sde.chain import START, Move
+from .._sde.start import Start
 from .._smc.protocols import Condition, Draw, Memory, Particles, StepLaw
 from .._smc.step import run, unborn
 
@@ -60,7 +61,7 @@ class Replay:
 
 
 @dataclass
-class _Forced(Condition):
+class _Forced(Condition[Move]):
     """The condition, the proposal and the observer of a replay. The noise is given, so nothing steers."""
 
     replay: Replay
@@ -71,18 +72,18 @@ class _Forced(Condition):
         self._states = iter(self.replay.states.unbind())
         self._nodes = {node: place for place, node in enumerate(self.replay.model.evidence.nodes)}
 
-    def law(self, k: int, particles: Particles, transition: Any) -> Any:
+    def law(self, k: int, particles: Particles, transition: Move) -> Any:
         return None
 
-    def log_twist(self, k: int, particles: Particles, transition: Any) -> Tensor | None:
+    def log_twist(self, k: int, particles: Particles, transition: Move) -> Tensor | None:
         return None
 
     def draw(
-        self, k: int, particles: Particles, transition: Any, law: StepLaw, generator: torch.Generator | None
+        self, k: int, particles: Particles, transition: Move, law: StepLaw, generator: torch.Generator | None
     ) -> Draw:
         x, noise = particles.x, self.replay.noises.get(k)
         self._before, self._log_density = (0 if k == START else x), x.new_zeros(len(x))
-        if k == START and not transition.has_density:
+        if isinstance(transition, Start) and not transition.has_density:
             return Draw(transition.draw_noise(len(x), generator), 0.0)
         noise = x.new_zeros(len(x), transition.d) if noise is None else noise
         if k == START:
@@ -90,7 +91,7 @@ class _Forced(Condition):
         return Draw(noise, 0.0)
 
     def update(
-        self, k: int, memory: Memory, transition: Any, x: Tensor, generator: torch.Generator | None
+        self, k: int, memory: Memory, transition: Move, x: Tensor, generator: torch.Generator | None
     ) -> tuple[Memory, Tensor | None]:
         changed, log_potential = self.condition.update(k, memory, transition, x, generator)
         total = self._log_density if log_potential is None else self._log_density + log_potential

@@ -126,7 +126,7 @@ class _LogLikelihood(torch.autograd.Function):
             raise RuntimeError(
                 "No path met the data, so the likelihood is zero and has no gradient. Refresh the bridge."
             )
-        if any(run.model.evidence.leads for run in runs):
+        if any(run.model.evidence.early_steps for run in runs):
             fault = "the noise vanishes on some paths, so the step at which they land jumps"
         elif (fault := ctx.checks.fault(ctx.parts, inputs)) is None:
             weights = [share * upstream[run.rows] for run, share in zip(runs, shares)]

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .._base.random import uniform
+from .._sde.chain import Transition
 from .._smc.protocols import Draw, StepLaw
 from .control import ControlledLaw
 
@@ -28,7 +29,7 @@ class CandidateLaw:
 
     law: StepLaw
     controlled: ControlledLaw
-    transition: Any
+    transition: Transition
     log_potential: Callable[[Tensor], Tensor]
 
     def sample(self, generator: torch.Generator | None) -> Draw:

@@ -162,7 +162,7 @@ class Model:
         if route and route.reach and not (self.evidence.is_series and self.resamples):
             delayed = _DELAYED * min(shares.free, 2 * DEFENSIVE.free)
             shares = shares._replace(delayed=delayed if self.leaps is None else _LEAPING)
-        if self.evidence.leads and not self.evidence.is_series:
+        if self.evidence.early_steps and not self.evidence.is_series:
             return shares._replace(free=max(shares.free, _FREE_IF_EARLY))
         return shares
 
@@ -179,7 +179,7 @@ class Model:
         breaks = [*breaks, self.dynamics.K] if evidence.route or not breaks else breaks
         by_node = {node: _WARY if node in self.uneven_nodes else shares for node in breaks}
         stretches = defensive_stretches(self.dynamics.clock.diff(), condition, by_node, self.leaps)
-        stretches |= open_ended_stretches(evidence.leads, condition, shares.free)
+        stretches |= open_ended_stretches(evidence.early_steps, condition, shares.free)
         floor, rests = shares.free if resamples else 0.0, evidence.observation is None
         return ControlledProposal(self.control, self.shown(y), source, stretches, floor, rests, inflation)
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._conditions.audit import Lead
+from .._conditions.audit import EarlySteps
 from .._conditions.route import REACHED_AT
-from .._sde.chain import START, Transition
+from .._sde.chain import START, Move, Transition
 from .._smc.faults import is_ordinary
 from .._smc.laws import GaussianLaw
 from .._smc.protocols import EXPLORATORY, Condition, Draw, Particles, StepLaw
@@ -64,8 +64,8 @@ class ControlledProposal:
     last_potential: Callable[[Tensor], Tensor] | None = None
     twist: Callable[[int, Particles], Tensor | None] | None = None
 
-    def law(self, k: int, particles: Particles, transition: Any) -> StepLaw:
-        if k == START:
+    def law(self, k: int, particles: Particles, transition: Move) -> StepLaw:
+        if not isinstance(transition, Transition):
             return StartLaw(self.source, len(particles.x))
         controlled = self._controlled(k, particles, transition)
         if self.control.network is not None and controlled.mean.sum().isnan():
@@ -81,7 +81,7 @@ class ControlledProposal:
             return CandidateLaw(law, controlled, transition, self.last_potential)
         return law if self.inflation == 1 else InflatedLaw(law, self.inflation, controlled)
 
-    def log_twist(self, k: int, particles: Particles, transition: Any) -> Tensor | None:
+    def log_twist(self, k: int, particles: Particles, transition: Move | None = None) -> Tensor | None:
         if self.twist is not None:
             return self.twist(k, particles)
         guide = self.control.guide
@@ -147,7 +147,11 @@ def defensive_stretches(
     return stretches
 
 
-def open_ended_stretches(leads: Mapping[int, Lead], condition: Condition, free: float) -> dict[int, Stretch]:
+def open_ended_stretches(
+    early_steps: Mapping[int, EarlySteps], condition: Condition, free: float
+) -> dict[int, Stretch]:
     """One for the steps of each early landing, with that share of `free` paths."""
-    spans = [range(last - lead.steps, last + 1) for last, lead in leads.items() if condition.dictates(last)]
+    spans = [
+        range(last - early.steps, last + 1) for last, early in early_steps.items() if condition.dictates(last)
+    ]
     return {k: Stretch(span, Shares(free), None, True) for span in spans if free for k in span}

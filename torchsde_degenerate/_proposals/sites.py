@@ -49,8 +49,8 @@ def approximate(
         factor = Factor(*(part[rows] for part in gaussian))
     else:
         factor = _matched(site, rows, g, slopes @ slopes.mT + residual, earlier)
-    blurred = H.mT @ shrinkage(factor.precision, residual)
-    return blurred @ factor.gradient_at(g), symmetric(blurred @ factor.precision @ H), factor
+    widened = H.mT @ shrinkage(factor.precision, residual)
+    return widened @ factor.gradient_at(g), symmetric(widened @ factor.precision @ H), factor
 
 
 def gaussian_factor(site: Site) -> Factor | None:

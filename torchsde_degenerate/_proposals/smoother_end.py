@@ -23,7 +23,7 @@ from .._smc.laws import Scale
 from .scans import shrinkage, symmetric
 from .sigma_points import RADIUS, Belief
 from .smoother import SeriesGuide, Twists, posterior_scale, sandwiched
-from .smoother_fit import Smoother
+from .smoother_fit import LinearSteps, Smoother
 
 _OWN_SHARE = 0.9  # Of the twist's covariance in any direction, that a particle's own σ may replace.
 
@@ -94,7 +94,7 @@ class EndSmoother(Smoother):
         b, sigma = zip(*(self._coefficients(k, some) for k, some in enumerate(points.split(1))))
         return torch.cat(b), torch.cat(sigma)
 
-    def _smoothed(self, belief: Belief, steps: Any, eta: Tensor, J: Tensor) -> tuple[Twists, Belief]:
+    def _smoothed(self, belief: Belief, steps: LinearSteps, eta: Tensor, J: Tensor) -> tuple[Twists, Belief]:
         if self._varies:
             pulled = self._pulled or _pull(steps, *super()._smoothed(belief, steps, eta, J))
             by_step = [self._of_noise(k, belief, *own) for k, own in enumerate(zip(*pulled))]
@@ -124,7 +124,7 @@ class EndSmoother(Smoother):
         return in_state(slope), in_state(eta).mT, symmetric(in_state(in_state(J).mT))
 
 
-def _pull(steps: Any, twists: Twists, smoothed: Belief) -> tuple[Tensor, Tensor]:
+def _pull(steps: LinearSteps, twists: Twists, smoothed: Belief) -> tuple[Tensor, Tensor]:
     """By step: g, and the precision that the datum has used up."""
     J, shift = twists.J[1:], (smoothed.mean - twists.mean)[:-1, ..., None]
     M = shrinkage(steps.C, J).mT

@@ -32,7 +32,7 @@ _TABLES = 24  # About how many n × n matrices are held at once for each step.
 Tables = TypeVar("Tables", Belief, Twists)
 
 
-class _Steps(NamedTuple):
+class LinearSteps(NamedTuple):
     """The linear chain, in deviations from the reference path."""
 
     A: Tensor
@@ -156,7 +156,7 @@ class Smoother:
         sigmas = [one.expand(len(b), *shape) for one, (b, _) in zip(sigmas, pieces)]
         return torch.cat([b for b, _ in pieces]), torch.cat(sigmas)
 
-    def _linearised(self, belief: Belief) -> tuple[_Steps, Tensor, Tensor]:
+    def _linearised(self, belief: Belief) -> tuple[LinearSteps, Tensor, Tensor]:
         """The steps, and the potentials at each node."""
         points = self._points(Belief(*(part[:-1] for part in belief)))
         b, sigma = self._all_coefficients(points.points)
@@ -170,7 +170,7 @@ class Smoother:
             F_slopes = points.in_state(points.spread(F.flatten(3))[1][..., : A.shape[3]])
             F_slopes = F_slopes.mT.unflatten(3, F.shape[3:])
         F = F[:, :, 0].expand(*A.shape[:3], -1)
-        steps = _Steps(A, (mean - belief.mean[1:])[..., None], noise + residual, F, noise, F_slopes)
+        steps = LinearSteps(A, (mean - belief.mean[1:])[..., None], noise + residual, F, noise, F_slopes)
 
         eta, J = torch.zeros_like(belief.mean[..., None]), torch.zeros_like(belief.covariance)
         for index, site in enumerate(self.sites):
@@ -183,7 +183,7 @@ class Smoother:
             J[nodes] += zeroed(parts[1])
         return steps, eta, J
 
-    def _solved(self, belief: Belief, steps: _Steps, eta: Tensor, J: Tensor) -> Solution:
+    def _solved(self, belief: Belief, steps: LinearSteps, eta: Tensor, J: Tensor) -> Solution:
         """Adds to `eta` and `J`, in place, what the size of the noise says of the state."""
         A, b, C, _, _, F_slopes = steps
         if F_slopes is not None:
@@ -203,7 +203,7 @@ class Smoother:
         J[:-1] += own_J
         return solution((own_eta, own_J))
 
-    def _smoothed(self, belief: Belief, steps: _Steps, eta: Tensor, J: Tensor) -> tuple[Twists, Belief]:
+    def _smoothed(self, belief: Belief, steps: LinearSteps, eta: Tensor, J: Tensor) -> tuple[Twists, Belief]:
         found = self._solved(belief, steps, eta, J)
         A, (eta, J), (pull, curvature) = found.steps[0][1:], found.information, _pulls(found)
         own_eta, own_J = found.of_noise or (0, 0)
@@ -215,7 +215,7 @@ class Smoother:
         twists = Twists(*(table.contiguous() for table in twists))  # Paths take them a step at a time.
         return twists, Belief(belief.mean + found.shift[..., 0], found.covariance)
 
-    def _large_noise(self, steps: _Steps) -> tuple[Tensor, Tensor]:
+    def _large_noise(self, steps: LinearSteps) -> tuple[Tensor, Tensor]:
         """The noise of the reference path, and the share of it about which σ(x) w is to be linearised.
 
         That share is one on the way to a datum that needs many sds of noise, where Fisher scoring diverges.
@@ -262,7 +262,7 @@ def _noise_potentials(found: Solution, F: Tensor, F_slopes: Tensor, share: Tenso
     return flat @ excess.flatten(2)[..., None], J
 
 
-def _elasticity(steps: _Steps, eta: Tensor, J: Tensor, twists: Twists) -> Tensor:
+def _elasticity(steps: LinearSteps, eta: Tensor, J: Tensor, twists: Twists) -> Tensor:
     """How much of the twist's width comes from the SDE's own noise, rather than the observations'."""
     doubled = backward_information(steps.A, steps.b, steps.C + steps.noise, eta, J)[1]
     before, after = ((steps.F * (one[1:] @ steps.F)).sum((2, 3)) for one in (twists.J, doubled))

@@ -44,11 +44,11 @@ class ScoringSmoother(Smoother):
             site.value(points.points.flatten(0, 2), slice(None)).unflatten(0, points.points.shape[:3])
         )
         g = g[..., None] + H @ (reached.mean - around.mean)[..., None]
-        # What the line misses blurs the potential. `nudge` is the share of the misfit that it takes up.
+        # What the line misses widens the potential. `nudge` is the share of the misfit that it takes up.
         pull = shrinkage(factor.precision, residual) @ factor.gradient_at(g)
         nudge = residual @ pull
-        blur = -0.5 * ((pull * nudge).sum((2, 3)) + log_determinant(residual, factor.precision))
-        total = _log_factor(factor, g + nudge)[..., 0] + blur
+        widening = -0.5 * ((pull * nudge).sum((2, 3)) + log_determinant(residual, factor.precision))
+        total = _log_factor(factor, g + nudge)[..., 0] + widening
         if self.gaussians[position] is not None:
             precision = factor.precision.diagonal(0, 2, 3)
             return total + 0.5 * torch.where(precision > 0, precision / (2 * math.pi), 1).log().sum(2)

@@ -64,6 +64,9 @@ class Transition:
         return standard_log_density(noise)
 
 
+Move = Transition | Start
+
+
 def standard_log_density(noise: Tensor) -> Tensor:
     return -0.5 * (row_sums(noise.square()) + noise.shape[1] * math.log(2 * math.pi))
 
@@ -123,11 +126,14 @@ class Chain:
     def largest(self) -> float:
         return torch.finfo(self.dynamics.like.dtype).max
 
-    def transition(self, k: int, x: Tensor, groups: Tensor | None = None) -> Any:
-        """A `Transition`, or at step −1 the `Start`."""
+    def move(self, k: int, x: Tensor, groups: Tensor | None = None) -> Move:
+        """The `transition`, or at step −1 the start."""
+        if k != START:
+            return self.transition(k, x, groups)
+        return self.start.for_groups(by_row(self.context.blocks(groups, x), x))
+
+    def transition(self, k: int, x: Tensor, groups: Tensor | None = None) -> Transition:
         groups = self.context.blocks(groups, x) if self.context.size > 1 else None
-        if k == START:
-            return self.start if groups is None else self.start.for_groups(by_row(groups, x))
         skew = partial(self._skew, k) if k in self._skewed else None
         return Transition(x, *self.at(k, x, groups), self.dynamics.hs[k], self.dynamics.d, skew, groups)
 

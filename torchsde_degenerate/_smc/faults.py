@@ -80,5 +80,5 @@ class Faults:
         if self.error is None and (suspects := blown & ordinary).any():
             x = before.x[rows].detach()
             x = torch.where(suspects[:, None], x, x[suspects][0])  # Every row keeps its place in its group.
-            self.error = raised_by(partial(self.chain.transition, k, x))
+            self.error = raised_by(partial(self.chain.move, k, x))
         self.failed += 0 if self.error is None else int((blown & ordinary).sum())

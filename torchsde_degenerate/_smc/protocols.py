@@ -7,7 +7,7 @@ the chain's times those potentials, and its normaliser is the likelihood. A prop
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,16 +22,21 @@ class Transition(Protocol):
     def next(self, noise: Tensor) -> Tensor:
         """The states `(N, n)` that `noise` leads to."""
 
-    def select(self, rows: Tensor) -> Transition:
+    def select(self: Made, rows: Tensor) -> Made:
         """The step of those particles, without evaluating the model again."""
 
 
-class Chain(Protocol):
+# A chain makes its own kind of `Transition`, and its conditions and proposals take that kind.
+Made = TypeVar("Made", bound=Transition, covariant=True)
+Taken = TypeVar("Taken", contravariant=True)
+
+
+class Chain(Protocol[Made]):
     @property
     def largest(self) -> float:
         """A state with an entry beyond this has blown up."""
 
-    def transition(self, k: int, x: Tensor) -> Transition: ...
+    def move(self, k: int, x: Tensor) -> Made: ...
 
 
 class Draw(NamedTuple):
@@ -68,7 +73,7 @@ class Particles:
     blown: Tensor | None = None  # If any blew up in it.
 
 
-class Condition:
+class Condition(Generic[Taken]):
     """What is known about a path. This base class knows nothing."""
 
     def dictates(self, k: int) -> bool:
@@ -76,19 +81,19 @@ class Condition:
         return False
 
     def draw(
-        self, k: int, particles: Particles, transition: Any, law: StepLaw, generator: torch.Generator | None
+        self, k: int, particles: Particles, transition: Taken, law: StepLaw, generator: torch.Generator | None
     ) -> Draw:
         return law.sample(generator)
 
     def update(
-        self, k: int, memory: Memory, transition: Any, x: Tensor, generator: torch.Generator | None
+        self, k: int, memory: Memory, transition: Taken, x: Tensor, generator: torch.Generator | None
     ) -> tuple[Memory, Tensor | None]:
         """Given X_{k+1} = `x`: the entries of memory to replace, and the log potential, if there is one."""
         return {}, None
 
 
-class Proposal(Protocol):
-    def law(self, k: int, particles: Particles, transition: Any) -> StepLaw: ...
+class Proposal(Protocol[Taken]):
+    def law(self, k: int, particles: Particles, transition: Taken) -> StepLaw: ...
 
-    def log_twist(self, k: int, particles: Particles, transition: Any) -> Tensor | None:
+    def log_twist(self, k: int, particles: Particles, transition: Taken) -> Tensor | None:
         """About log p(what is still to come | X_k), finite. `None` means: do not resample here."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .faults import undefined_faults
-from .protocols import Chain, Condition, Particles, Proposal
+from .protocols import Chain, Condition, Made, Particles, Proposal
 from .resampling import resampled
 
 Observer = Callable[[int, Particles], Particles | None]
@@ -18,16 +18,16 @@ EVERY_TIME = 2.0  # A share that is never reached, so that every step with a twi
 
 
 def step(
-    chain: Chain,
-    condition: Condition,
-    proposal: Proposal,
+    chain: Chain[Made],
+    condition: Condition[Made],
+    proposal: Proposal[Made],
     k: int,
     particles: Particles,
     generator: torch.Generator | None,
     resample_below: float = RESAMPLE_BELOW,
 ) -> Particles:
     """From X_k to X_{k+1}. Under `enable_grad`, the weights carry gradients with the standard noise fixed."""
-    transition, ancestors = chain.transition(k, particles.x), None
+    transition, ancestors = chain.move(k, particles.x), None
     if resample_below and (log_twist := proposal.log_twist(k, particles, transition)) is not None:
         particles, ancestors = resampled(particles, log_twist, resample_below, generator)
         transition = transition if ancestors is None else transition.select(ancestors)
@@ -46,9 +46,9 @@ def step(
 
 
 def run(
-    chain: Chain,
-    condition: Condition,
-    proposal: Proposal,
+    chain: Chain[Made],
+    condition: Condition[Made],
+    proposal: Proposal[Made],
     steps: Iterable[int],
     particles: Particles,
     generator: torch.Generator | None,

@@ -32,7 +32,7 @@ class Intervals:
     def __call__(self, k: int, particles: Particles) -> None:
         if k + 1 not in self.nodes or k == START:
             return
-        twist = self.proposal.log_twist(k + 1, particles, None)
+        twist = self.proposal.log_twist(k + 1, particles)
         log_weights = (particles.log_weights + (0 if twist is None else twist)).view(particles.groups, -1)
         count = log_weights.shape[1]
         self.costs[k + 1] = count / max(float(effective_size(log_weights).min()), 1) - 1

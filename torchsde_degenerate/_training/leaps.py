@@ -33,7 +33,7 @@ def with_leaps(model: Model, generator: torch.Generator) -> Model:
     """`model`, with leaps if they do better than its control alone."""
     dynamics, route = model.dynamics, model.evidence.route
     steps = min(_MOST_STEPS, _MOST_VALUES // dynamics.d, dynamics.K)
-    if route is None or route.reach is None or not steps or model.evidence.leads:
+    if route is None or route.reach is None or not steps or model.evidence.early_steps:
         return model
 
     def size(model: Model, count: int) -> float:

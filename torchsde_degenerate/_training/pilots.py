@@ -53,7 +53,7 @@ def run_pilot(
 
     model, intervals, run = completely(model, draw)
     particles = run.particles
-    if (twist := intervals.proposal.log_twist(last, particles, None)) is not None:
+    if (twist := intervals.proposal.log_twist(last, particles)) is not None:
         particles = replace(particles, log_weights=particles.log_weights + twist)
     log_weights, variance = particles.log_weights.view(len(y), -1), run.families.variance(particles)
     strayed = (normalised(log_weights) * strays.at_data.view_as(log_weights)).sum(1) + strays.most_between

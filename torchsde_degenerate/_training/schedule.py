@@ -109,7 +109,7 @@ class Schedule:
         if model.evidence.is_series:
             trainer.model = model = series.adapt(model, model.y)[0].model
         count = trainer.paths_per_round(512)
-        if before.evidence.leads or efficiency(model, model.data, count, trainer.generator) < enough:
+        if before.evidence.early_steps or efficiency(model, model.data, count, trainer.generator) < enough:
             if not has_network:
                 paths, shown = typical_paths(model), model.shown(model.data)
                 trainer.model = with_networks(model, paths, shown, trainer.generator, None)

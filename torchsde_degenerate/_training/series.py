@@ -123,7 +123,7 @@ def _guided(rows: Tensor, model: Model, negligible: float) -> Part:
         has_poor_guide = len(pilot.model.series_guide.modes) > 1
         shares = CAUTIOUS if has_poor_guide else _caution(pilot, given) if uneven_nodes - {0} else Shares()
         best = replace(pilot.model, uneven_nodes=uneven_nodes, shares=shares)
-    evidence = replace(model.evidence, leads=best.evidence.leads)
+    evidence = replace(model.evidence, early_steps=best.evidence.early_steps)
     best = best.steered(network=model.control.network)
     if not model.resamples:  # It was trained on whole paths.
         best = replace(best, shares=model.shares, uneven_nodes=frozenset(), resamples=False)

@@ -28,7 +28,7 @@ from .._conditions.landing import LANDED
 from .._conditions.observation import Observation
 from .._proposals.forecast import ForecastGuide
 from .._proposals.guide import Guide
-from .._sde.chain import Transition
+from .._sde.chain import Move, Transition
 from .._sde.dynamics import Dynamics
 
 _NEAR = 3  # Steps from the end, where the gain points along what G sees.
@@ -104,6 +104,7 @@ class Transport:
         """Of y given X_first = `x`, along the recorded `noise`, whose landings follow `x`."""
         chain, steps = self.evidence.chain, list(noise.double())
         landings, total = {landing.window.first: landing for landing in given.landings}, x.new_zeros(len(x))
+        transition: Move = chain.start  # In case there are no steps.
         for j in range(len(steps)):
             transition = chain.transition(first + j, x)
             if (landing := landings.get(first + j)) is not None:
@@ -112,7 +113,7 @@ class Transport:
                 steps[rows], total = moved.split(chain.dynamics.d, 1), total + log_weight
             x = transition.next(steps[j])
         none_landed = {LANDED: torch.zeros_like(total, dtype=torch.bool)}
-        _, log_potential = given.update(chain.dynamics.K - 1, none_landed, None, x, None)
+        _, log_potential = given.update(chain.dynamics.K - 1, none_landed, transition, x, None)
         return total if log_potential is None else total + log_potential
 
     def _damping(self, guide: ForecastGuide, k: int, j: int, at: Transition, surprise: Tensor) -> Tensor:

@@ -105,7 +105,9 @@ def tune(trainer: Trainer, y: Tensor, steps: int, wanted: float) -> None:
     # Every state's noise is independent, so a long fit gains by using more of each round's states.
     each = max(2 * UPDATES, min(steps // 8, 300)) if is_thorough else UPDATES
     for done, (updates, rates) in enumerate(trainer.rounds(steps, each), 1):
-        if trainer.model.evidence.leads:  # Early landings make each path dear, and limit the ESS anyway.
+        if (
+            trainer.model.evidence.early_steps
+        ):  # Early landings make each path dear, and limit the ESS anyway.
             num, plateau.patience = min(num, _EARLY_PATHS), _EARLY_PATIENCE
             restarts = None
         given, proposal, trace, particles = _drawn(trainer, y, num, restarts)
