@@ -50,7 +50,7 @@ def test_the_estimate_is_the_sdes_own_from_the_start_and_the_end_alone(noise):
 
 def test_steps_that_run_out_are_named_and_their_error_covers_the_truth(monkeypatch):
     monkeypatch.setattr(halving, "_MOST_HALVINGS", 1)
-    monkeypatch.setattr(halving, "_SHIFT", 1e-4)
+    monkeypatch.setattr(halving, "SHIFT", 1e-4)
     y = exact_path(1)
     with pytest.warns(UserWarning, match="converge slowly"):
         found = estimate(reverting(*parameters(0.3, 2.0)), [2.0], [0, 40], whole, at=AT, y=y, method=None)

@@ -25,6 +25,8 @@ from .window import SECANT_STEP, Shape, Window
 _PLAN, _COMMITTED = "early_noise", "has_landed_early"
 
 _LEAST_LANDED, _LEAST_STEPS = 0.3, 6  # That share of the particles, spread over at least that many steps.
+_SEARCHING, _LEAST_CHANCE = 0.1, 0.02  # The share of the particles that look for a root, and of any one.
+_PROBES = (7.0, -7.0, 4.5, -4.5, 3.0, -3.0, 1.5, -1.5)  # In sds, the furthest first.
 _PATIENCE = 4  # Ψ is overstated this much. Too high a one costs once, but too low a one at every step near y.
 
 
@@ -47,7 +49,8 @@ class EarlyLanding(Landing):
         frame = torch.nn.functional.pad(self._frame(slopes, self.shape.frame), (0, window.size - window.d))
         free, log_free = self._prior_across(frame, num, generator)
         y = self._per_particle(num).masked_fill(committed[:, None], math.nan)  # They need no other root.
-        noise, log_weight, landed = self._land(window, Line(transition, free, frame, y), None, generator)
+        line = Line(transition, free, frame, y)
+        noise, log_weight, landed = self._land_some(window, line, particles, generator)
         log_weight = log_weight - log_free
 
         going_on = law.sample(generator)
@@ -71,6 +74,34 @@ class EarlyLanding(Landing):
         }
         noise = torch.where(changed[_COMMITTED][:, None], plan[:, : window.d], going_on.noise)
         return Draw(noise, torch.where(committed, 0, log_weight), changed)
+
+    def _land_some(
+        self, window: Window, line: Line, particles: Particles, generator: torch.Generator | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """As `_land`. Few of the roots would be taken, so Russian roulette decides who looks for one."""
+        if window.first in (self.steps[0], window.last):
+            return self._land(window, line, None, generator)
+        hopes = (self._nearness(window, line) + particles.log_weights.detach()).view(particles.groups, -1)
+        chances = (normalised(hopes) * (_SEARCHING * hopes.shape[1])).clamp(_LEAST_CHANCE, 1).flatten()
+        rows = ((uniform(chances.shape, chances, generator) < chances) & line.y[:, 0].isfinite()).nonzero()[:, 0]
+        nothing = line.free, torch.full_like(chances, -math.inf), chances < 0
+        if not len(rows):
+            return nothing
+        noise, log_weight, landed = self._land(window, line.select(rows), None, generator)
+        found = noise, log_weight - chances[rows].log(), landed
+        noise, log_weight, landed = (one.index_copy(0, rows, own) for one, own in zip(nothing, found))
+        return noise, log_weight, landed
+
+    @torch.no_grad()
+    def _nearness(self, window: Window, line: Line) -> Tensor:
+        """About the log density of the least noise after which the next step is faint."""
+        nearness, zero = torch.full_like(line.y[:, 0], -math.inf), torch.zeros_like(line.free[:, : window.d])
+        for sds in _PROBES:
+            x = line.transition.next(line.noise(torch.full_like(line.y, sds))[:, : window.d])
+            following = window.chain.transition(window.first + 1, x, line.transition.groups)
+            is_faint = ~self._is_strong(following, zero) & line.y[:, 0].isfinite()
+            nearness = nearness.masked_fill(is_faint, -max(abs(sds) - 1.5, 0) ** 2 / 2)
+        return nearness
 
     def _least_odds(self, particles: Particles, log_weight: Tensor) -> Tensor:
         """For a rare y, Ψ is far too high. So a few land at each step anyway, by their weight."""
