@@ -8,7 +8,7 @@ from benchmarks.random_problems import generate, judge
 
 # Picked by their descriptions, to cover each kind of model and of condition.
 SEEDS = {
-    ("endpoint", "euler"): [3, 5, 7, 10, 13, 18, 25, 32, 36, 54, 1053, 1113, 2099],
+    ("endpoint", "euler"): [2, 3, 5, 7, 10, 13, 18, 25, 32, 36, 45, 54, 1053, 1113, 2099],
     ("series", "euler"): [1, 2, 4, 7, 8],
     ("path", "euler"): [0, 1, 3, 4, 7],
     ("modes", "euler"): [103, 107],
@@ -25,8 +25,9 @@ SEEDS = {
 }
 # Each of these was once wrong or refused.
 HARD = {
-    "a y that paths drift to after their noise has vanished": ("endpoint", "euler", [2037]),
+    "a y that paths drift to after their noise has vanished": ("endpoint", "euler", [2037, 2107, 3072]),
     "an exact value beside a jump of the noise": ("series", None, [200015]),
+    "a noise that jumps, with no exact value": ("series", None, [300017]),
     "a large y in a batch, beside the roots of others": ("endpoint", "euler", [4088]),
     "arrival at the start, by a leap at any step, or before a far root": (
         "path",
@@ -47,7 +48,7 @@ def test_the_package_is_right(family, method, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed, steps", [(2107, 300), (3072, 600)])
+@pytest.mark.parametrize("seed, steps", [(2037, 600)])
 def test_a_y_that_paths_drift_to_is_right_after_little_training(seed, steps):
     verdict = judge(generate("endpoint", seed, "euler"), seed, steps=steps)
     assert verdict.outcome == "right", verdict.detail

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,6 +38,34 @@ def jacobian(fn: Callable[[Tensor], Tensor], x: Tensor, step: Tensor | float, k:
         above, below = fn(torch.cat([up, down]).flatten(0, 1)).reshape(2, len(chosen), num, k)
         columns.append((above - below) / (up - down).sum(2, keepdim=True))
     return torch.cat(columns).permute(1, 2, 0)
+
+
+class Bracket(NamedTuple):
+    """Intervals, with a function's values at their ends. A jump keeps its size as they shrink."""
+
+    low: Tensor
+    high: Tensor
+    before: Tensor
+    after: Tensor
+
+    @property
+    def middle(self) -> Tensor:
+        return (self.low + self.high) / 2
+
+    @property
+    def change(self) -> Tensor:
+        return (self.after - self.before).abs()
+
+    def halved(self, value: Tensor) -> Bracket:
+        """The halves with more of the change, given the `value` in the middle."""
+        is_early = (value - self.before).abs() > (self.after - value).abs()
+        early, late = (self.low, self.middle, self.before, value), (self.middle, self.high, value, self.after)
+        return Bracket(
+            *(torch.where(is_early.view(-1, *[1] * (a.ndim - 1)), a, b) for a, b in zip(early, late))
+        )
+
+    def select(self, rows: Tensor) -> Bracket:
+        return Bracket(*(one[rows] for one in self))
 
 
 def spread(x: Tensor) -> Tensor:

@@ -83,7 +83,9 @@ class EarlyLanding(Landing):
             return self._land(window, line, None, generator)
         hopes = (self._nearness(window, line) + particles.log_weights.detach()).view(particles.groups, -1)
         chances = (normalised(hopes) * (_SEARCHING * hopes.shape[1])).clamp(_LEAST_CHANCE, 1).flatten()
-        rows = ((uniform(chances.shape, chances, generator) < chances) & line.y[:, 0].isfinite()).nonzero()[:, 0]
+        rows = ((uniform(chances.shape, chances, generator) < chances) & line.y[:, 0].isfinite()).nonzero()[
+            :, 0
+        ]
         nothing = line.free, torch.full_like(chances, -math.inf), chances < 0
         if not len(rows):
             return nothing
@@ -100,7 +102,7 @@ class EarlyLanding(Landing):
             x = line.transition.next(line.noise(torch.full_like(line.y, sds))[:, : window.d])
             following = window.chain.transition(window.first + 1, x, line.transition.groups)
             is_faint = ~self._is_strong(following, zero) & line.y[:, 0].isfinite()
-            nearness = nearness.masked_fill(is_faint, -max(abs(sds) - 1.5, 0) ** 2 / 2)
+            nearness = nearness.masked_fill(is_faint, -(max(abs(sds) - 1.5, 0) ** 2) / 2)
         return nearness
 
     def _least_odds(self, particles: Particles, log_weight: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from torch import Tensor
 from .._base.calculus import zeroed
 from .._base.random import systematic
 from .._ladder.extrapolation import extrapolated
+from .._ladder.jumps import find_jumps
 from .._smc.weights import normalised
 from .findings import Findings
 from .newton import Quadratic, Undefined, ascend, jackknife, quadratic
@@ -155,7 +156,10 @@ def _measured(found: Findings) -> _Rung:
 
 def _errors(objective: Objective, local: Quadratic, rungs: list[_Rung]) -> tuple[Tensor, Tensor]:
     """Those of the last rung that chance does not explain, over their tolerances. Then how fast they fall."""
-    error = extrapolated(*(torch.stack(column) for column in zip(*rungs[-3:])))
+    with objective.surface.running():
+        noise_jumps = find_jumps(objective.surface.model) is not None
+    values, errors = (torch.stack(column) for column in zip(*rungs[-3:]))
+    error = extrapolated(values, errors, noise_jumps)
     shifts = torch.where(objective.held.isnan(), SHIFT * local.covariance.diagonal().sqrt(), torch.inf)
     tolerances = torch.cat([shifts, shifts.new_tensor([objective.tolerance])])
     return ((error.size - error.noise).clamp_min(0) / tolerances).nan_to_num(0), error.rate

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 _SLOWEST, _ASSUMED, _FASTEST = 1.25, 2.0, 4.0  # r. The second holds where nothing shows it.
+_IF_NOISE_JUMPS = math.sqrt(2)  # The most that r can be. So slow a fall is easily lost in the noise.
 _ODDS = 100  # About, against noise alone making any of the differences look real.
 _FLUKE = 16  # A difference that falls by more than this has changed sign on the way.
 
@@ -26,18 +27,19 @@ class Error(NamedTuple):
     is_shown: Tensor  # Whether `size` comes from a difference that is not noise.
 
 
-def extrapolated(values: Tensor, standard_errors: Tensor) -> Error:
+def extrapolated(values: Tensor, standard_errors: Tensor, noise_jumps: bool = False) -> Error:
     """From independent estimates `(grids, B)` on two or more grids, each with half the steps of the last."""
     changes = values.diff(dim=0).abs()[-2:]
     noises = torch.hypot(standard_errors[1:], standard_errors[:-1])[-2:]
     is_real = changes > math.sqrt(2 * math.log(_ODDS * values.shape[1])) * noises
     change, noise, is_shown = changes[-1], noises[-1], is_real[-1]
-    rate = torch.full_like(change, _ASSUMED)
+    fastest = _IF_NOISE_JUMPS if noise_jumps else _FASTEST
+    rate = torch.full_like(change, min(_ASSUMED, fastest))
     if len(changes) > 1:
-        measured = (changes[0] / torch.maximum(change, noise)).nan_to_num(_ASSUMED).clamp(_SLOWEST, _FASTEST)
+        measured = (changes[0] / torch.maximum(change, noise)).nan_to_num(_ASSUMED).clamp(_SLOWEST, fastest)
         rate = torch.where(is_real.any(0), measured, rate)
         # Noise may hide the difference that the one before it predicts.
-        predicted = torch.minimum(changes[0] / _FASTEST, change + 2 * noise).maximum(changes[0] / _FLUKE)
+        predicted = torch.minimum(changes[0] / fastest, change + 2 * noise).maximum(changes[0] / _FLUKE)
         is_predicted = is_real[0] & (predicted > change - noise)
         change, is_shown = (
             torch.where(is_predicted, predicted.maximum(change), change),

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._base.calculus import zeroed
+from .._base.calculus import Bracket, zeroed
 from .._base.random import normal
 from .chain import Chain
 from .grid import Grid
@@ -98,29 +98,22 @@ def _values(chain_on: Callable[[Grid], Chain], states: Tensor, span: Tensor, tim
 def _jumps(
     scan: Callable[[Tensor], Tensor], points: Tensor, values: Tensor, floor: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Their times, cells and subjects. Unlike a slope, a jump keeps its size as its cell is bisected."""
+    """Their times, cells and subjects."""
     changes, widths = values.diff(dim=0).abs(), points.diff()[:, None, None]
     slopes = pad(changes / widths, (0, 0, 0, 0, 1, 1), value=torch.inf)
     expected = _STANDS_OUT * torch.minimum(slopes[:-2], slopes[2:]) * widths + floor
     excess, columns = zeroed(changes / expected).max(2)
     cells, whose = (excess > 1).nonzero().unbind(1)
     columns = columns[cells, whose]
-    low, high = points[cells], points[cells + 1]
-    before, after = values[cells, whose, columns], values[cells + 1, whose, columns]
+    brackets = Bracket(points[cells], points[cells + 1], *(values[cells + j, whose, columns] for j in (0, 1)))
     for _ in range(_BISECTIONS):
         if not len(cells):
             break
-        middle = (low + high) / 2
-        distinct, rows = middle.unique(return_inverse=True)
-        value = scan(distinct)[rows, whose, columns]
-        is_early = (value - before).abs() > (after - value).abs()
-        low, before = torch.where(is_early, low, middle), torch.where(is_early, before, value)
-        high, after = torch.where(is_early, middle, high), torch.where(is_early, value, after)
-        kept = (after - before).abs() > changes[cells, whose, columns] / 4
-        cells, whose, columns, low, high, before, after = (
-            one[kept] for one in (cells, whose, columns, low, high, before, after)
-        )
-    return high, cells, whose
+        distinct, rows = brackets.middle.unique(return_inverse=True)
+        brackets = brackets.halved(scan(distinct)[rows, whose, columns])
+        kept = brackets.change > changes[cells, whose, columns] / 4
+        cells, whose, columns, brackets = cells[kept], whose[kept], columns[kept], brackets.select(kept)
+    return brackets.high, cells, whose
 
 
 def _cuts(points: Tensor, values: Tensor, allowed: Tensor, first: int, last: int) -> Iterator[int]:
