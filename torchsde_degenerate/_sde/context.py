@@ -204,14 +204,16 @@ class Context:
         def mapped(*inputs: Tensor) -> Sequence[Tensor]:
             return _mapped(function, *self._blocked(part, inputs, len(rows), groups, has_times), randomness)
 
-        if self.maps(part, varies, has_times):
+        # A distribution that vmap cannot sample may still have a density that it can map.
+        work = part if randomness == "error" else f"{part}, with {randomness} draws"
+        if self.maps(part, varies, has_times) and self.maps(work, varies, has_times):
             with suppress(Exception):  # An error that is not vmap's own comes again from the loop.
                 if inspect.ismethod(function) and randomness == "error":  # A closure is new at each call.
                     return traced(function, groups, mapped, [*rows, *extras])
                 return mapped(*rows, *extras)
         table, blocks = self._blocked(part, [*rows, *extras], len(rows), groups, has_times)
         results = self._looped(part, function, table, blocks, has_times)
-        self._unmappable.add((part, varies, has_times))
+        self._unmappable.add((work, varies, has_times))
         return results
 
     def maps(self, part: str, over_groups: bool, over_time: bool) -> bool:
@@ -277,11 +279,11 @@ class Context:
     ) -> list[Tensor]:
         """With the tensors really changed, once for each set of blocks that has the same values."""
         size, count = blocks[0].shape[:2]
-        columns = [one.reshape(size, -1).double().nan_to_num() for one in table.values]
-        keys = torch.cat([blocks[0].new_zeros(size, 1).double(), *columns], 1)
-        _, kinds, sizes = keys.unique(dim=0, return_inverse=True, return_counts=True)
+        kinds = torch.zeros(size, dtype=torch.long, device=blocks[0].device)
+        for column in (column for one in table.values for column in one.reshape(size, -1).T):
+            kinds = (kinds * size + column.unique(return_inverse=True)[1]).unique(return_inverse=True)[1]
         order, results = kinds.argsort(stable=True), []
-        for own in order.split(sizes.tolist()):
+        for own in order.split(kinds.bincount().tolist()):
             some, values = [one[own] for one in blocks], [one[own[0]] for one in table.values]
             with changed(table.tensors, values):
                 found = self._over_time(part, function, some) if has_times else function(*_joined(some))

@@ -26,6 +26,7 @@ _POOR, _PILOT_PATHS = 0.1, 1024  # The ESS of a control, in so many paths, below
 _GAIN = 1.5  # The factor by which they must raise it.
 _WAYS, _MOST_STEPS, _MOST_VALUES = 4, 8, 32  # Leaps, and the steps and values of noise in each.
 _ROUNDS, _PATHS, _LEAST_SIZE = 4, 2**14, 100
+_MOST_WORK = 2**19  # Steps of paths in a round. On a grid so fine that this binds, a leap gains little.
 _EXPLORING = Shares(free=1 / 32, amplified=1 / 8, kicked=1 / 8)
 
 
@@ -43,6 +44,7 @@ def with_leaps(model: Model, generator: torch.Generator) -> Model:
     if size(model, _PILOT_PATHS) > _POOR * _PILOT_PATHS:
         return model
     count = max(_LEAST_SIZE, min(_PATHS, paths_within_budget(2 * dynamics.K * dynamics.d + 32 * dynamics.n)))
+    count = min(count, max(_PILOT_PATHS, _MOST_WORK // dynamics.K))
     leaping, ways = model, None
     for _ in range(_ROUNDS):
         noise, log_weights = _arrivals(leaping, _EXPLORING if ways is None else None, count, steps, generator)
