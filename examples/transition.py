@@ -2,10 +2,10 @@
 
 import matplotlib.pyplot as plt
 import torch
+import torchsde
 
 import torchsde_degenerate as td
 from examples import drawing
-from integrations.underdamped import Underdamped
 
 # The rows are A, a, b, c, x° and y° of V = Σ A exp(a (x − x°)² + b (x − x°)(y − y°) + c (y − y°)²).
 CONSTANTS = torch.tensor(
@@ -27,8 +27,24 @@ def potential(q):
     return (height * (a * x**2 + b * x * y + c * y**2).exp()).sum(1)
 
 
+class Molecule(torchsde.SDEIto):
+    """Underdamped Langevin dynamics. The state is two positions, and then their velocities."""
+
+    def __init__(self, kT, friction):
+        super().__init__(noise_type="diagonal")
+        self.friction, self.noise = friction, (2 * friction * kT) ** 0.5 * torch.tensor([0, 0, 1, 1])
+
+    def f(self, t, x):
+        q, v = x.chunk(2, 1)
+        (slope,) = torch.autograd.grad(potential(q).sum(), q)
+        return torch.cat([v, -slope - self.friction * v], 1)
+
+    def g(self, t, x):
+        return self.noise.expand_as(x)
+
+
 def in_product(state):
-    return (state[:, :2] - PRODUCT).norm(dim=1) < 0.2
+    return 0.2 - (state[:, :2] - PRODUCT).norm(dim=1)
 
 
 def draw(out):
@@ -47,8 +63,10 @@ def draw(out):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    sde = Underdamped(potential, kT=5, friction=30, end=2, steps=400)
-    out = td.fit(sde, [*REACTANT, 0, 0], sde.ts, reach=in_product).sample(num_samples=4000)
+    bridge = td.fit(
+        Molecule(kT=5, friction=30), [*REACTANT, 0, 0], torch.linspace(0, 2, 101), reach=in_product
+    )
+    out = bridge.sample(num_samples=4000)
     print(f"log p = {out.log_likelihood:.2f} ± {out.log_likelihood_se:.2f}; ESS {out.ess:.2f}")
     print(f"Arrival at t = {out.reached_at.mean():.2f}, with an sd of {out.reached_at.std():.2f}.")
     draw(out)

@@ -1,11 +1,14 @@
 """Series whose paths have several modes, or one far from the forecast, against sums over a grid of states."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 from torch.distributions import Categorical, LowRankMultivariateNormal, MixtureSameFamily, Normal, Poisson
 
+from benchmarks.estimation_problems import Logistic, parus
+from tests.estimation.answers import grid_filter
 from tests.helpers import SDE, TS, brownian, fit, log_normal, rng, whole
 from tests.paths.grid import assert_mean, assert_share, sampled
 from torchsde_degenerate._proposals import mixture_fit
@@ -194,3 +197,19 @@ def test_a_low_rank_normal_in_single_precision(second):
     covariance, seen = law(y.nan_to_num()).covariance_matrix + torch.eye(2), ~y.isnan()
     log_p = torch.distributions.MultivariateNormal(0 * y[seen], covariance[seen][:, seen]).log_prob(y[seen])
     sampled(fit(brownian(), [0, 0], TS, whole, at=[1], y=y[None], likelihood=law), log_p)
+
+
+@pytest.mark.slow
+def test_the_tails_of_a_skewed_law_are_no_mode():
+    (_, x0, ts, observe), data = parus()
+    sde, grid = Logistic(r=1.3, K=204.0, sigma=0.4), torch.linspace(10, 700, 700, dtype=torch.float64)
+    bridge = fit(sde, x0, ts, observe, **data)
+    later = [Poisson(grid).log_prob(count).exp() for count in data["y"][1:]]
+    potentials = [one for potential in later for one in (*[None] * 9, potential)]
+    log_p = grid_filter(partial(sde.f, 0), partial(sde.g, 0), x0, 0.1, potentials, grid)
+    out = bridge.sample(num_samples=4000, generator=rng())
+    assert (
+        abs(out.log_likelihood - log_p - Poisson(148.0).log_prob(data["y"][0]))
+        < 4 * out.log_likelihood_se + 0.01
+    )
+    assert out.ess > 0.1 and not bridge.losses

@@ -337,3 +337,41 @@ def test_an_interrupt_keeps_the_best_so_far_with_rough_errors(monkeypatch, capsy
 def test_bad_input_is_named(sigma, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         estimate(reverting(0.8, 2.0, sigma), [0.0], TS, whole, **{"at": AT, "y": EXACT[0]} | options)
+
+
+@pytest.mark.slow
+def test_a_hidden_variance():
+    def volatility(level, xi):
+        return SDE(
+            lambda t, x: torch.stack([0 * x[:, 0], 0.1 * (level - x[:, 1])], 1),
+            lambda t, x: torch.stack([(x[:, 1] / 2).exp(), xi.expand(len(x))], 1),
+        )
+
+    ts, grid = torch.arange(201.0), torch.linspace(-5, 6, 110, dtype=torch.float64)
+    y = simulate(volatility(*parameters(0.5, 0.45)), [0.0, 0.0], ts)[:, 0, 0]
+    returns = [(2 + log_normal(one, 0, (grid / 2).exp())).exp() for one in y.diff()[1:]]  # No underflow.
+
+    def log_likelihood(level, xi):
+        hidden = grid_filter(lambda h: 0.1 * (level - h), lambda h: xi.abs(), 0.0, 1.0, returns, grid)
+        return hidden - 2 * len(returns) + log_normal(y[1], 0, torch.ones(()))
+
+    found = estimate(volatility(*parameters(-0.5, 0.15)), [0.0, 0.0], ts, first, at=ts[1:], y=y[1:])
+    assert_maximum(found, *maximum(log_likelihood, [0.9, 0.3]))
+
+
+@pytest.mark.slow
+def test_paths_with_two_modes():
+    """The data are a square, and too sharp for paths with no guide."""
+    ts, grid = TS[:41], torch.linspace(-4, 4, 800, dtype=torch.float64)
+    y = simulate(reverting(0.5, 0.3, 0.9), [0.0], ts)[2::2, 0, 0] ** 2 + 0.05 * torch.randn(
+        20, generator=rng()
+    )
+    potentials = [one for value in y for one in (None, log_normal(value, grid**2, torch.tensor(0.05)).exp())]
+
+    def log_likelihood(sigma):
+        return grid_filter(lambda x: 0.5 * (0.3 - x), lambda x: sigma, 0.0, 0.25, potentials, grid)
+
+    found = estimate(
+        reverting(0.5, 0.3, *parameters(0.4)), [0.0], ts, torch.square, at=ts[2::2], y=y, noise_std=0.05
+    )
+    assert_maximum(found, *maximum(log_likelihood, [0.9]))

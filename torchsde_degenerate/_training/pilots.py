@@ -56,7 +56,7 @@ def run_pilot(
     if (twist := intervals.proposal.log_twist(last, particles)) is not None:
         particles = replace(particles, log_weights=particles.log_weights + twist)
     log_weights, variance = particles.log_weights.view(len(y), -1), run.families.variance(particles)
-    strayed = (normalised(log_weights) * strays.at_data.view_as(log_weights)).sum(1) + strays.most_between
+    strayed = strays.share(normalised(log_weights))
     log_z, bottleneck = log_mean(log_weights), run.bottleneck.nodes(particles)
     cost = count * float(variance.max()) if log_z.isfinite().all() else math.inf
     return Pilot(model, log_z, variance, strayed, strays.most_at_data, bottleneck, cost, intervals.costs)
@@ -70,7 +70,7 @@ class _Strays:
     add up to a mode, in a long series.
 
     Attributes:
-        at_data, between: The lineages that were far at any datum, and since the last.
+        ever, at_data, between: The lineages that were far at any time, at any datum, and since the last.
         most_at_data, most_between: For each series, the largest share of its weight at a datum that was far
             there, and that had only been far on the way.
     """
@@ -89,10 +89,14 @@ class _Strays:
 
     def __call__(self, k: int, particles: Particles) -> None:
         if k == START:
-            self.at_data = self.between = torch.zeros_like(particles.log_weights, dtype=torch.bool)
+            self.ever = self.at_data = self.between = torch.zeros_like(
+                particles.log_weights, dtype=torch.bool
+            )
             self.most_at_data = self.most_between = particles.log_weights.new_zeros(particles.groups)
         if (ancestors := particles.ancestors) is not None:
-            self.at_data, self.between = self.at_data[ancestors], self.between[ancestors]
+            self.ever, self.at_data, self.between = (
+                one[ancestors] for one in (self.ever, self.at_data, self.between)
+            )
         if k + 1 >= len(self._limits):
             return
         gaps = particles.x.unflatten(0, (particles.groups, -1)) - self._means[k + 1]
@@ -104,4 +108,9 @@ class _Strays:
             is_back = (self.between & ~self.at_data).view_as(is_far)
             self.most_at_data = torch.maximum(self.most_at_data, (shares * is_far).sum(1))
             self.most_between = torch.maximum(self.most_between, (shares * is_back).sum(1))
-            self.between = torch.zeros_like(self.between)
+            self.ever, self.between = self.ever | self.between, torch.zeros_like(self.between)
+
+    def share(self, weights: Tensor) -> Tensor:
+        """Of each series' law, given the last `weights`. Later data may have ruled out what was far."""
+        ever, at_data = ((weights * one.view_as(weights)).sum(1) for one in (self.ever, self.at_data))
+        return torch.minimum(ever, at_data + self.most_between)
