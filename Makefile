@@ -2,7 +2,7 @@ PYTHON ?= python3
 DEVICE ?= cpu
 BIN = .venv/bin
 
-.PHONY: demo quick test lint docs particles
+.PHONY: demo quick test lint docs particles kalman
 
 demo: .venv/plot.installed
 	$(BIN)/python -m examples.demo --device $(DEVICE)
@@ -21,12 +21,15 @@ lint: .venv/dev.installed
 docs: .venv/dev.installed
 	$(BIN)/mkdocs build
 
-# The baseline of the series benchmarks pins an older numpy, so it has an environment of its own.
+# The benchmarks' baselines need other versions of numpy, so each has an environment of its own.
 particles: .venv/particles/installed
+kalman: .venv/kalman/installed
+NEEDS_particles = particles==0.4
+NEEDS_kalman = jax==0.10.2
 
-.venv/particles/installed:
-	$(PYTHON) -m venv .venv/particles
-	.venv/particles/bin/pip install --quiet particles==0.4
+.venv/%/installed:
+	$(PYTHON) -m venv .venv/$*
+	.venv/$*/bin/pip install --quiet $(NEEDS_$*)
 	touch $@
 
 .venv/%.installed: setup.cfg constraints.txt

@@ -1,5 +1,6 @@
-"""CPU seconds of `estimate` from poor starts, with its errors, and beside an earlier release if one is given.
+"""CPU seconds of `estimate` from poor starts, with its errors, beside a Kalman filter and an earlier release.
 
+make kalman
 python -m benchmarks.estimation_speed --release FOLDER      # from `git worktree add FOLDER 41872c2`
 """
 
@@ -14,6 +15,7 @@ import torch
 from torch.distributions import LogNormal
 
 import torchsde_degenerate as td
+from benchmarks import baseline
 from benchmarks.estimation_problems import STUDIES
 from benchmarks.report import clock, header, row
 from benchmarks.series_problems import MAXIMA, POSTERIORS, with_unknowns
@@ -26,9 +28,11 @@ STARTS = {
     "well-series": {"sigma": 3.3, "depth": 1.33},
 }
 # For Euler's chain: each estimate with its standard error. Those added here are from a filter on a grid
-# (well-series, parus), closed forms (redstart, daily-rates) and large particle filters (dax).
+# (well-series, parus), closed forms (redstart, daily-rates), large particle filters (dax) and
+# release 0.2.0 (fhn-series).
 ANSWERS = {name: list(answers.values()) for name, (answers, _) in MAXIMA.items()} | {
     "flu posterior": list(POSTERIORS["flu"][0].values()),
+    "fhn-series": [(0.1014, 0.0052), (1.6505, 0.1314), (0.3246, 0.0321)],
     "well-series": [(1.2835, 0.2366), (2.7703, 1.7225)],
     "parus": [(1.558, 0.8675), (204.13, 13.01), (0.4121, 0.1059)],
     "redstart": [(0.6029, 0.5344), (1.7167, 0.1453), (0.37, 0.3712), (0.5143, 0.2545)],
@@ -66,15 +70,23 @@ def profiles(names):
         row(name, *(f"{one:.1f}" for one in (*seconds, seconds[1] / seconds[0])))
 
 
+def errors(name, values, std_errors):
+    """The worst error of an estimate, in standard errors, and that of a standard error."""
+    truth, spread = torch.tensor(ANSWERS[name]).T
+    off, wider = (torch.tensor(values) - truth) / spread, torch.tensor(std_errors) / spread - 1
+    return f"{off.abs().max():.2f}, {wider.abs().max():.0%}"
+
+
 def measure(name, method):
-    """The seconds, then the worst errors of an estimate, in standard errors, and of a standard error."""
     found, taken = estimated(name, method)
     if not found.converged or name not in ANSWERS:
         return taken.cpu_seconds, "" if found.converged else "not converged"
-    values, errors = (torch.stack(list(one.values())) for one in (found.values, found.std_errors))
-    truth, spread = torch.tensor(ANSWERS[name]).T
-    off, wider = ((values - truth) / spread).abs().max(), (errors / spread - 1).abs().max()
-    return taken.cpu_seconds, f"{off:.2f}, {wider:.0%}"
+    return taken.cpu_seconds, errors(name, [*found.values.values()], [*found.std_errors.values()])
+
+
+def by_kalman(name):
+    found = baseline.kalman(name, STARTS[name])
+    return f"{found['cpu_seconds']:.1f}", errors(name, found["values"], found["std_errors"])
 
 
 def in_release(folder, name):
@@ -88,13 +100,24 @@ if __name__ == "__main__":
     parser.add_argument("--release", help="the folder that holds the earlier torchsde_degenerate")
     parser.add_argument("--compared", nargs="+", default=NAMES[:6], help="the others take it minutes")
     parser.add_argument("--euler-only", action="store_true")
+    parser.add_argument("--no-baseline", action="store_true", help="leave out the Kalman filter")
     parser.add_argument("--profiles", action="store_true", help="time profile intervals instead")
     options = parser.parse_args()
     if options.profiles:
         sys.exit(profiles(options.names))
-    header("Problem", "Euler, s", "Errors", "Release, s", "Its errors", "Ratio", "Default method, s")
+    header(
+        "Problem",
+        "Euler, s",
+        "Errors",
+        "Release, s",
+        "Its errors",
+        "Ratio",
+        "Kalman, s",
+        "Its errors",
+        "Default method, s",
+    )
     for name in options.names:
-        seconds, errors = measure(name, "euler")
+        seconds, misses = measure(name, "euler")
         earlier, default = ["", "", ""], ""
         if options.release and name in options.compared:
             before, its_errors = in_release(options.release, name)
@@ -102,4 +125,5 @@ if __name__ == "__main__":
         if not options.euler_only and name != "redstart":  # Its start is the stationary law of the chain.
             taken, verdict = measure(name, None)
             default = f"{taken:.1f}" + (f", {verdict}" if verdict == "not converged" else "")
-        row(name, f"{seconds:.1f}", errors, *earlier, default)
+        kalman = by_kalman(name) if name in STARTS and not options.no_baseline else ("", "")
+        row(name, f"{seconds:.1f}", misses, *earlier, *kalman, default)
