@@ -29,7 +29,7 @@ def test_the_bar_shows_the_ess_that_sampling_then_has(capsys):
 def test_bolder_paths_tell_the_ess_of_the_usual_ones():
     model, count = fit(bistable(), 1.0, TS, whole, y=-1.0)._model, 40_000
     given, proposal = model.prepared(model.data, Shares(0.3, 0.1, 0.05))
-    told = sampling_efficiency(model, proposal, model.draw(given, proposal, count, rng()), count)
+    told = sampling_efficiency(model, proposal, model.draw(given, proposal, count, rng()))
     assert told == pytest.approx(float(efficiency(model, model.data, count, rng(1))), rel=0.1)
 
 

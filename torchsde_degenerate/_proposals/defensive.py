@@ -31,8 +31,8 @@ _WAY = "way"  # Which of the leaps it takes, if it is delayed.
 _LEAPS = "leaps"  # The log density so far, over the SDE's, of each leap that ends now or in a coming step.
 _FREE_ODDS = "free_odds"  # The log odds, given its noise so far, that it follows the SDE.
 
-# Components. Those above FREE are amplified, kicked, then delayed. UNMIXED ones are no part of the mixture.
-UNMIXED, CONTROLLED, FREE = -1, 0, 1
+# Components. Those above FREE are amplified, kicked, then delayed.
+CONTROLLED, FREE = 0, 1
 _AMPLITUDES = (1.0, 2.0, 4.0, 8.0)  # The sds of the pushes, one for each amplified component.
 _WAVES = 4
 _KICKED = FREE + 1 + len(_AMPLITUDES)  # And those after it: kicked in the last step, the one before, ...
@@ -145,7 +145,7 @@ class DefensiveLaw:
             density = 0.5 * (1 - _KICK_SD**-2) * xi.square().sum(1) - xi.shape[1] * math.log(_KICK_SD)
             state[_KICKS] = density if left + 1 == stretch.kicks else state[_KICKS].logaddexp(density)
         if not left:
-            log_ratio = log_ratio - torch.where(state[COMPONENT] == UNMIXED, 0, stretch.log_mixture(state))
+            log_ratio = log_ratio - stretch.log_mixture(state)
         return Draw(noise, log_ratio, state)
 
     def sample_across(self, frame: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:

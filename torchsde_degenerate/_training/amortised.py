@@ -123,7 +123,7 @@ def train_forward(trainer: Trainer, target: Target, steps: int, per_draw: int) -
             residuals = target(forward) - guided
             if unused := model.control.learned.outputs - model.dynamics.d:
                 residuals = torch.nn.functional.pad(residuals, (0, unused))
-            (points,) = trainer.select(features, residuals, paces, (equal[None], len(part)))
+            points = trainer.select(features, residuals, paces, equal[None], len(part))
             part.copy_(points.view_as(part))
             trainer.score_starts(forward.xs[0], forward.y, equal, 60, rates)
             trainer.bar.refresh()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -21,8 +21,6 @@ from .optimizer import Optimizer
 
 _RIVALS = 15  # Starts that the scorer must tell each true start from.
 _RIVAL_CAUTION = 0.3  # The share of those that come from the prior.
-_HELD_EVERY, _HELD_BATCHES = 6, 8  # One path in that many is held back, and gives that many batches.
-_HALVINGS = 4  # Of a round's change in the weights, that the held-back paths may ask for.
 _LARGEST_RESIDUAL = 1e4  # In sds of one step's noise.
 _BATCH_CHANNELS = 2**14  # Each channel of noise is a target of its own, so many need fewer states.
 _LEAST_GAIN = 0.05  # In ESS, as a share of its distance from 0 or from 1, whichever is nearer.
@@ -93,12 +91,11 @@ class Trainer:
         self.bar.set_postfix(ess=f"{ess:.2g}")
 
     def select(
-        self, features: Tensor, residuals: Tensor, paces: Tensor, *requests: tuple[Tensor, int]
-    ) -> list[Tensor]:
+        self, features: Tensor, residuals: Tensor, paces: Tensor, weights: Tensor, batches: int
+    ) -> Tensor:
         """Points that fit network × pace to `residuals` `(K, N, d)`, in the norm Σ_k h_k |·|².
 
-        Each request gives weights `(K or 1, N)` and a number of batches, and gets rows of features, a target
-        and a factor.
+        `weights` are `(K or 1, N)`. Each row holds features, a target and a factor.
         """
         hs = self.model.dynamics.clock.diff()[: len(paces), None].to(residuals)
         paces = paces[:, None].to(residuals)
@@ -111,31 +108,18 @@ class Trainer:
         pull = (residuals.square() @ residuals.new_ones(residuals.shape[2])).sqrt_()
         pull += pull.mean() + 1e-6 * paces
         columns = features, residuals.div_(paces[..., None]), (paces / pull)[..., None]
-        results = []
-        for weights, batches in requests:
-            odds = pull * (hs * paces) * (weights * (len(weights) / weights.sum())).to(pull)
-            rows = systematic(odds.flatten(), batches * self.batch_size, self.generator)
-            points = zeroed(torch.cat([part.flatten(0, 1).index_select(0, rows) for part in columns], 1))
-            points[:, -1] *= odds.sum() / self.batch_size
-            results.append(points)
-        return results
+        odds = pull * (hs * paces) * (weights * (len(weights) / weights.sum())).to(pull)
+        rows = systematic(odds.flatten(), batches * self.batch_size, self.generator)
+        points = zeroed(torch.cat([part.flatten(0, 1).index_select(0, rows) for part in columns], 1))
+        points[:, -1] *= odds.sum() / self.batch_size
+        return points
 
-    def regress_cautiously(
-        self,
-        features: Tensor,
-        residuals: Tensor,
-        paces: Tensor,
-        weights: Tensor,
-        steps: int,
-        rates: tuple[float, float],
-    ) -> None:
-        """For weighted paths, of which only a few may count."""
-        taught, held = _split(weights)
-        points, checks = self.select(features, residuals, paces, (taught, steps), (held, _HELD_BATCHES))
-        with _shrunk(self.model.control.learned, lambda: self._squared_error(checks)):
-            # Fresh paths are drawn with the last weights, so these must not carry the last batches' noise.
-            fading = [rate * min(1, 2 * (1 - j / steps)) for j, rate in enumerate(_cosine(rates, steps))]
-            self._pass(points, None, fading)
+    def regress_fading(self, points: Tensor, rates: tuple[float, float]) -> None:
+        """Fresh paths are drawn with the last weights, so these must not carry the last batches' noise."""
+        steps = len(points) // self.batch_size
+        self._pass(
+            points, None, [rate * min(1, 2 * (1 - j / steps)) for j, rate in enumerate(_cosine(rates, steps))]
+        )
 
     def regress(self, points: Tensor, rates: tuple[float, float]) -> None:
         """One pass over `points` from `select`, in random order."""
@@ -176,20 +160,16 @@ class Trainer:
         if model.y is not None:
             source = replace(model.source(model.y), caution=_RIVAL_CAUTION)
 
-        def contest(weights: Tensor, size: int) -> Callable[[], Tensor]:
+        size = max(2, min(128, BATCH_VALUES // 2 // x0.shape[1]))
+        for rate in _cosine(rates, steps):
             rows = systematic(weights, size, generator)
             noise = torch.cat([start.noise_of(x0[rows].double()), source.draw(_RIVALS * size, generator)[0]])
             ys = y.expand(len(x0), -1)[rows].repeat(1 + _RIVALS, 1)
             features, base = model.start_inputs(scorer, start.next(noise), ys)
             base = (base + source.log_ratio(noise)).clamp_min(-1e6)
-            return lambda: -(base + scorer.body(features)[:, 0]).view(-1, size).log_softmax(0)[0].mean()
-
-        (taught, held), size = _split(weights), max(2, min(128, BATCH_VALUES // 2 // x0.shape[1]))
-        with _shrunk(scorer, contest(held, 8 * size)):
-            for rate in _cosine(rates, steps):
-                loss = contest(taught, size)
-                with self._training(scorer):
-                    self._descend(scorer, loss(), rate / 2)
+            with self._training(scorer):
+                scores = (base + scorer.body(features)[:, 0]).view(-1, size)
+                self._descend(scorer, -scores.log_softmax(0)[0].mean(), rate / 2)
 
     def _squared_error(self, points: Tensor) -> Tensor:
         network = self.model.control.learned
@@ -217,27 +197,3 @@ class Trainer:
 def _cosine(rates: tuple[float, float], steps: int) -> list[float]:
     """Learning rates along cos², where a share of 0 is the start of the decay and 1 its end."""
     return [math.cos(math.pi / 2 * (rates[0] + (rates[1] - rates[0]) * j / steps)) ** 2 for j in range(steps)]
-
-
-def _split(weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Weights `(..., N)` for training, and for the paths that are held back."""
-    counts = weights.reshape(-1, weights.shape[-1]).any(0)
-    held = counts & (counts.cumsum(0) % _HELD_EVERY == 2)
-    return weights * ~held, weights * held if held.any() else weights
-
-
-@contextmanager
-def _shrunk(network: nn.Module, held_loss: Callable[[], Tensor]) -> Iterator[None]:
-    """Keep only as much of the change in `network` as held-back paths confirm; the rest is their noise."""
-    before = [parameter.clone() for parameter in network.parameters()]
-    yield
-    least = held_loss()
-    for _ in range(_HALVINGS):
-        kept = [parameter.clone() for parameter in network.parameters()]
-        for parameter, old in zip(network.parameters(), before):
-            parameter.lerp_(old, 0.5)
-        if not (loss := held_loss()) < least:
-            for parameter, value in zip(network.parameters(), kept):
-                parameter.copy_(value)
-            return
-        least = loss

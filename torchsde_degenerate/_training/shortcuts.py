@@ -68,6 +68,6 @@ def guided_if_common(trainer: Trainer, xs: Tensor, wanted: float) -> Model | Non
     model, count = with_forecast(model, near, generator), trainer.paths_per_round(_JUDGING_PATHS, 2**16)
     given, proposal = model.prepared(model.data, _DOUBTING)
     particles = model.draw(given, proposal, count, generator)
-    trainer.report(ess := sampling_efficiency(model, proposal, particles, count))
+    trainer.report(ess := sampling_efficiency(model, proposal, particles))
     is_sound = ess >= wanted and not given.audit.needed and not has_heavy_tail(particles.log_weights)
     return model if is_sound else None

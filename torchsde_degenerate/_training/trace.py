@@ -86,6 +86,5 @@ def learn(
     pull = weights.sub_(baseline).div_(larger.clamp_min(1e-30))
     residuals = trace.learned.addcmul_(trace.surprise, pull[..., None])
     residuals /= dynamics.clock.diff()[: len(like), None, None].sqrt().to(like)
-    trainer.regress_cautiously(
-        trace.features, residuals, like.new_tensor(trace.paces), larger, updates, rates
-    )
+    points = trainer.select(trace.features, residuals, like.new_tensor(trace.paces), larger, updates)
+    trainer.regress_fading(points, rates)
