@@ -41,7 +41,7 @@ def jacobian(fn: Callable[[Tensor], Tensor], x: Tensor, step: Tensor | float, k:
 
 
 class Bracket(NamedTuple):
-    """Intervals, with a function's values at their ends. A jump keeps its size as they shrink."""
+    """Intervals, with a function's values `(N, ...)` at their ends. A jump keeps its size as they shrink."""
 
     low: Tensor
     high: Tensor
@@ -54,11 +54,11 @@ class Bracket(NamedTuple):
 
     @property
     def change(self) -> Tensor:
-        return (self.after - self.before).abs()
+        return _largest(self.after - self.before)
 
     def halved(self, value: Tensor) -> Bracket:
         """The halves with more of the change, given the `value` in the middle."""
-        is_early = (value - self.before).abs() > (self.after - value).abs()
+        is_early = _largest(value - self.before) > _largest(self.after - value)
         early, late = (self.low, self.middle, self.before, value), (self.middle, self.high, value, self.after)
         return Bracket(
             *(torch.where(is_early.view(-1, *[1] * (a.ndim - 1)), a, b) for a, b in zip(early, late))
@@ -66,6 +66,10 @@ class Bracket(NamedTuple):
 
     def select(self, rows: Tensor) -> Bracket:
         return Bracket(*(one[rows] for one in self))
+
+
+def _largest(changes: Tensor) -> Tensor:
+    return changes.abs()[..., None].flatten(1).amax(1)
 
 
 def spread(x: Tensor) -> Tensor:

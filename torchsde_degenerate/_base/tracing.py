@@ -49,6 +49,7 @@ def traced(key: Hashable, fixed: Tensor, function: Function, inputs: Sequence[Te
     """`function(*inputs)`, which is the same function wherever `key` and the values of `fixed` are.
 
     It must be unable to branch on its inputs or take them out of torch, as it is under `torch.vmap`.
+    A result that depends on no input is the same tensor at every call, so none may be written into.
     """
     if (known := _CALLS.get()) is None or torch.is_grad_enabled() or inputs[0].numel() > _MOST_VALUES:
         return function(*inputs)
@@ -63,10 +64,11 @@ def traced(key: Hashable, fixed: Tensor, function: Function, inputs: Sequence[Te
             results = function(*inputs)
         calls.trace = recorder.trace(results)
         return results
-    trace, calls.trace = calls.trace, None
-    repeated = trace and trace([one.clone() for one in inputs])
-    results = function(*inputs)
-    if repeated and all(one.isclose(other, 0, 0, True).all() for one, other in zip(repeated, results)):
+    if calls.trace is None:
+        return function(*inputs)
+    trace, calls.trace = calls.trace, None  # It is kept only if it gives what the function does.
+    repeated, results = trace([one.clone() for one in inputs]), function(*inputs)
+    if all(one.isclose(other, 0, 0, True).all() for one, other in zip(repeated, results)):
         calls.trace = trace
     return results
 
@@ -87,7 +89,8 @@ class _Trace:
         self.steps: list[tuple[Any, ...]] = []
         for one in reversed(operations):
             if one.result in needed or one.has_effect:
-                self.steps.append((*one[:4], set(one.arguments) - needed))  # With those that it uses last.
+                spent = set(one.arguments) - needed  # No later operation reads these.
+                self.steps.append((one.function, one.arguments, one.keywords, one.result, spent))
                 needed.update(one.arguments)
         self.steps.reverse()
 

@@ -83,16 +83,13 @@ class EarlyLanding(Landing):
             return self._land(window, line, None, generator)
         hopes = (self._nearness(window, line) + particles.log_weights.detach()).view(particles.groups, -1)
         chances = (normalised(hopes) * (_SEARCHING * hopes.shape[1])).clamp(_LEAST_CHANCE, 1).flatten()
-        rows = ((uniform(chances.shape, chances, generator) < chances) & line.y[:, 0].isfinite()).nonzero()[
-            :, 0
-        ]
-        nothing = line.free, torch.full_like(chances, -math.inf), chances < 0
-        if not len(rows):
-            return nothing
-        noise, log_weight, landed = self._land(window, line.select(rows), None, generator)
-        found = noise, log_weight - chances[rows].log(), landed
-        noise, log_weight, landed = (one.index_copy(0, rows, own) for one, own in zip(nothing, found))
-        return noise, log_weight, landed
+        searches = (uniform(chances.shape, chances, generator) < chances) & line.y[:, 0].isfinite()
+        noise, log_weight, landed = line.free.clone(), torch.full_like(chances, -math.inf), searches.clone()
+        if len(rows := searches.nonzero()[:, 0]):
+            noise[rows], log_weight[rows], landed[rows] = self._land(
+                window, line.select(rows), None, generator
+            )
+        return noise, log_weight - chances.log(), landed
 
     @torch.no_grad()
     def _nearness(self, window: Window, line: Line) -> Tensor:

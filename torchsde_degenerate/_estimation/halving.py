@@ -15,8 +15,9 @@ from torch import Tensor
 
 from .._base.calculus import zeroed
 from .._base.random import systematic
+from .._base.substitution import changed
 from .._ladder.extrapolation import extrapolated
-from .._ladder.jumps import find_jumps
+from .._ladder.jumps import jump_error, noise_jumps
 from .._smc.weights import normalised
 from .findings import Findings
 from .newton import Quadratic, Undefined, ascend, jackknife, quadratic
@@ -47,19 +48,21 @@ def on_fine_steps(
 
     That is the finer of the last two, unless `is_thrifty` and the coarser will do.
     """
-    grid = objective.grid
+    grid, steps = objective.grid, objective.steps
     objective.adapt()
     if objective.surface.has_defences and objective.is_smooth:  # Paths will be dear.
         adapted, objective.grid = objective.grid, grid
         local = _ahead(objective, local)
-        if objective.steps == grid[0]:
+        if objective.steps == steps:
             objective.grid = adapted
         else:
             objective.adapt()
     found = solve(local, None)
     if objective.steps is None or found.summit is None:
         return found
-    rungs = [_measured(found)]
+    rungs, model = [_measured(found)], objective.surface.model
+    with model.running():
+        is_slow = noise_jumps(model, model.data)
     for _ in range(_MOST_HALVINGS):
         coarse, summit, grid = found, found.summit, objective.grid
         assert summit is not None
@@ -68,12 +71,12 @@ def on_fine_steps(
         if (found := solve(summit.local, resumed(objective, summit))).summit is None:
             return found
         rungs.append(_measured(found))
-        errors, rates = _errors(objective, found.summit.local, rungs)
+        errors, rates = _errors(objective, local := found.summit.local, rungs, is_slow)
         if is_thrifty and (errors * rates).max() <= 1:
             found, errors, objective.grid = coarse, errors * rates, grid
         if errors.max() <= 1 or not objective.may_halve:
             break
-    return judged(objective, found, errors)
+    return judged(objective, found, errors + _beside_jumps(objective, local))
 
 
 def _ahead(objective: Objective, local: Quadratic) -> Quadratic:
@@ -154,12 +157,27 @@ def _measured(found: Findings) -> _Rung:
     return _Rung(torch.cat([local.u + local.step, local.u.new_tensor([found.height])]), torch.hstack(errors))
 
 
-def _errors(objective: Objective, local: Quadratic, rungs: list[_Rung]) -> tuple[Tensor, Tensor]:
+def _errors(
+    objective: Objective, local: Quadratic, rungs: list[_Rung], is_slow: bool
+) -> tuple[Tensor, Tensor]:
     """Those of the last rung that chance does not explain, over their tolerances. Then how fast they fall."""
-    with objective.surface.running():
-        noise_jumps = find_jumps(objective.surface.model) is not None
     values, errors = (torch.stack(column) for column in zip(*rungs[-3:]))
-    error = extrapolated(values, errors, noise_jumps)
+    error = extrapolated(values, errors, is_slow)
     shifts = torch.where(objective.held.isnan(), SHIFT * local.covariance.diagonal().sqrt(), torch.inf)
     tolerances = torch.cat([shifts, shifts.new_tensor([objective.tolerance])])
     return ((error.size - error.noise).clamp_min(0) / tolerances).nan_to_num(0), error.rate
+
+
+def _beside_jumps(objective: Objective, local: Quadratic) -> Tensor:
+    """The errors that halving cannot see. An estimate is off by the slope of the log likelihood's error."""
+    model, unknowns = objective.surface.model, objective.unknowns
+
+    def at(u: Tensor) -> float:
+        with model.running(), changed(unknowns.parameters, unknowns.split(objective.coordinates.theta(u))):
+            return float(jump_error(model, model.data).sum())
+
+    lines = local.covariance / local.covariance.diagonal().sqrt()[:, None]
+    if not (height := at(local.u)):
+        return local.u.new_zeros(len(lines) + 1)
+    shifts = [abs(at(local.u + line) - at(local.u - line)) / 2 / SHIFT for line in lines]
+    return local.u.new_tensor([*shifts, height / objective.tolerance])

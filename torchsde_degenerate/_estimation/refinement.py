@@ -125,13 +125,14 @@ def resumed(objective: Objective, earlier: Summit) -> Summit | None:
     local, correction, _, width = earlier
     summit = None
     with suppress(Undefined):
-        if correction is None and (found := _remeasured(objective.simulated, local, local, width)):
-            is_precise = found.peak_error < _ENOUGH[-1][1] * PRECISION
-            summit = Summit(found, None, is_precise and found.distance < max(WIDTH, width / 4), width)
-        if correction is not None and not _is_slight(objective, correction, local):
-            correction = _remeasured(partial(_gap, objective), local, correction, width)
-        if correction is not None:
+        if correction is None:
+            if found := _remeasured(objective.simulated, local, local, width):
+                is_precise = found.peak_error < _ENOUGH[-1][1] * PRECISION
+                summit = Summit(found, None, is_precise and found.distance < max(WIDTH, width / 4), width)
+        elif _is_slight(objective, correction, local):
             summit = _followed(objective, local, correction)._replace(width=width)
+        elif found := _remeasured(partial(_gap, objective), local, correction, width):
+            summit = _followed(objective, local, found)._replace(width=width)
     return summit if summit and summit.has_arrived and local.distance_to(summit.local.u) < 1 else None
 
 

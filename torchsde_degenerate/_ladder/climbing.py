@@ -24,7 +24,7 @@ from .._training.carrying import guided
 from .._training.refitting import regridded, typical_paths
 from .._training.series import adapt
 from .extrapolation import Error, extrapolated
-from .jumps import find_jumps, jump_error
+from .jumps import jump_error, noise_jumps
 from .rung import Rung
 
 TOLERANCE, TOLERANCE_PER_DATUM = 0.05, 0.001  # In log p. The larger holds.
@@ -76,7 +76,7 @@ class Ladder:
         self.y = self._all[self._rows]
         self._ts = _thinned(grid) if judges_at_ts(self.model.evidence.route) else grid.requested[[0, -1]]
         self._steps = grid.steps._replace(breaks=(*grid.steps.breaks, *self._ts[1:-1].tolist()))
-        self._jumps = find_jumps(self.model)
+        self._noise_jumps = noise_jumps(self.model, self.y)
         self._generator = torch.Generator(self.y.device).manual_seed(0)
         data = (~self.y.isnan()).any(2).sum(1).cpu()
         self._tolerance = (TOLERANCE_PER_DATUM * data.double()).clamp_min(TOLERANCE)
@@ -148,7 +148,7 @@ class Ladder:
     def _is_futile(self) -> bool:
         """Whether the next rung costs too much, or log p runs away, as when only a long step can reach y."""
         most = _MOST_SERIES_STEPS if self.model.evidence.is_series else _MOST_STEPS
-        most = _MOST_IF_NOISE_JUMPS if self._jumps else most
+        most = _MOST_IF_NOISE_JUMPS if self._noise_jumps else most
         changes = torch.stack([rung.log_p for rung in self._rungs[-4:]]).diff(dim=0)
         runs_away = len(changes) == 3 and ((changes < 0).all(0) & (changes.diff(dim=0) < 0).all(0)).any()
         return bool(runs_away) or most < 2 * self._rungs[-1].model.dynamics.K
@@ -167,7 +167,7 @@ class Ladder:
         is_met, rungs = self._rungs[-1].is_met, self._rungs[-3:]
         rungs = rungs if rungs[0].is_met[is_met].all() else rungs[-2:]
         values = torch.stack([rung.log_p.masked_fill(~is_met, 0) for rung in rungs])
-        return extrapolated(values, torch.stack([rung.standard_error for rung in rungs]), bool(self._jumps))
+        return extrapolated(values, torch.stack([rung.standard_error for rung in rungs]), self._noise_jumps)
 
     def _drew_more(self, wanted: Tensor) -> bool:
         """Bring the last two rungs towards those standard errors, if the work allows."""
@@ -207,7 +207,7 @@ class Ladder:
 
     def _placed(self, ts: Tensor, rung: Rung, errors: Tensor) -> Model:
         steps = self._kept(rung)
-        unseen = jump_error(rung.model, self._jumps, self.y)
+        unseen = jump_error(rung.model, self.y)
         self._is_slow |= bool((unseen > self._tolerance).any())
         return replace(self._on(ts, steps, steps.halvings), grid_error=float((errors + unseen).max()))
 

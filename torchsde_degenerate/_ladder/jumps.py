@@ -8,68 +8,128 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import normalize, pad
 
-from .._base.calculus import Bracket, zeroed
+from .._base.calculus import Bracket, jacobian, spread, zeroed
 from .._base.guarding import guarded
-from .._base.limits import LARGEST_STATE
+from .._base.limits import CALL_VALUES, LARGEST_STATE
 from .._base.random import make_generator, normal
 from .._proposals.model import Model
 from .._sde.noise import Sigma
 
 _LINES, _BISECTIONS = 128, 16
-_LEAST_JUMP = 0.05  # Of the largest σ at the ends of a line.
-_SAME, _LEAST_SAME = 0.02, 3  # Jumps count if that many lines meet them at one value of G, to that many sds.
+_LEAST_JUMP = 0.05  # Of a coordinate's larger noise at the two ends of a line.
+_EACH = 5  # Lines through each datum, which differ in the coordinates that it leaves hidden.
+_REACH = 3.0  # Of those lines on either side, in sds of one panel's noise.
+_CHORDS = 3  # Steps of the chord method, which move a state onto a datum.
 
 
-class Jumps(NamedTuple):
-    states: Tensor  # On the noisier side of each.
-    sizes: Tensor  # In the log of σ.
-
-
-def find_jumps(model: Model) -> Jumps | None:
-    """Along lines between the SDE's own states. One to no noise at all does no such harm."""
+def noise_jumps(model: Model, y: Tensor) -> bool:
+    """Whether it does between the SDE's own states, or on their way to the data `y` `(B, times, k)`."""
     dynamics, observation = model.dynamics, model.evidence.observation
     if not dynamics.noise_may_vary or dynamics.n > LARGEST_STATE:
-        return None
+        return False
     if observation is None:
         states = model.chain.simulate(_LINES, make_generator(0, dynamics.like.device), torch.float64)[0][-1]
     else:
         states = observation.pool.states[: observation.pool.usual]
-
-    def size(x: Tensor) -> Tensor:
-        return zeroed(_sigma(model, x).values().flatten(1).norm(dim=1)).expand(len(x))
-
-    ends = states[states.isfinite().all(1)][:: 1 + len(states) // _LINES]
-    lines = Bracket(ends, ends.flip(0), size(ends), size(ends.flip(0)))
-    least = _LEAST_JUMP * torch.maximum(lines.before, lines.after)
-    for _ in range(_BISECTIONS):
-        lines = lines.halved(size(lines.middle))
-        if not (kept := (lines.change > least) & (torch.minimum(lines.before, lines.after) > 0)).any():
-            return None
-    low, high, before, after = lines.select(kept)
-    return Jumps(torch.where((after > before)[:, None], high, low), (after / before).log().abs())
+    starts = _some(states[states.isfinite().all(1)])
+    ends = starts.flip(0)
+    if observation is not None and observation.has_noise_std and len(data := y[~y.isnan().all(2)]):
+        near = _Trials(model).moved_onto(_some(data).double(), 1)[0]
+        moves, far = _REACH * _moves(model, near), starts[torch.arange(len(near)) % len(starts)]
+        starts, ends = torch.cat([starts, far, near - moves]), torch.cat([ends, near, near + moves])
+    return bool(_jumps(model, starts, ends)[1].any())
 
 
-def jump_error(model: Model, jumps: Jumps | None, y: Tensor) -> Tensor:
+def jump_error(model: Model, y: Tensor) -> Tensor:
     """About how far log p may be off for each row of `y` `(B, times, k)`, by its exact data."""
-    observation, grid = model.evidence.observation, model.chain.grid
-    if jumps is None or observation is None or not observation.may_be_exact:
-        return y.new_zeros(len(y)).cpu()
-    x, panel = jumps.states, grid.noise_clock[:: len(grid.steps.scheme.noise_shares)].diff(dim=0).max()
-    moves = _sigma(model, x).apply(normal((len(x), model.dynamics.d), x, make_generator(0, x.device)))
-    g = observation.value(x)
-    moved = observation.value(x + math.sqrt(panel) * pad(moves, (0, x.shape[1] - moves.shape[1])))
-    sds = 1.5 * (moved - g).abs().median(0).values
-    is_level = (zeroed((g[:, None] - g) / sds).abs().amax(2) < _SAME).sum(1) >= _LEAST_SAME
-    distances = ((y[:, :, None] - g) / sds).square().sum(3)
-    return (jumps.sizes * is_level * zeroed((-distances / 2).exp())).amax(2).sum(1).cpu()
+    dynamics, observation, errors = model.dynamics, model.evidence.observation, y.new_zeros(y.shape[:2])
+    if dynamics.noise_may_vary and dynamics.n <= LARGEST_STATE and observation and observation.may_be_exact:
+        trials, is_given = _Trials(model), ~y.isnan().all(2)
+        size = max(1, CALL_VALUES // (_EACH * dynamics.n * max(dynamics.d, y.shape[2], 32)))
+        errors[is_given] = torch.cat([trials.errors(one.double()) for one in y[is_given].split(size)]).to(y)
+    return errors.sum(1).cpu()
+
+
+class _Trials:
+    """Some trial states, far-flung ones too, with G and its slopes there."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, observation = model, model.evidence.observed
+        first = observation.g.new_zeros(1, dtype=torch.long)
+        self.value = partial(observation.value, groups=first, places=first)
+        self.x, self.scale = _some(observation.pool.states), observation.scale
+        units = (
+            spread(observation.pool.states[: observation.pool.usual]) + 1e-3 * self.x.abs().median(0).values
+        )
+        is_continuous = ~(observation.is_scored | observation.is_label)
+        self.slopes = (
+            zeroed(jacobian(self.value, self.x, 0.01 * units, observation.k)) * is_continuous[:, None]
+        )
+        self.g = self.value(self.x)
+        self.inverses = (
+            units[:, None] * torch.linalg.pinv(self.slopes * units / self.scale[:, None]) / self.scale
+        )
+
+    def moved_onto(self, data: Tensor, each: int) -> tuple[Tensor, Tensor]:
+        """For each datum in turn, its nearest states, moved until G meets it. Then which they were."""
+        distances = zeroed((data[:, None] - self.g) / self.scale).square().sum(2)
+        rows = distances.topk(min(each, len(self.x)), largest=False).indices
+        x, targets = self.x[rows.flatten()], data.repeat_interleave(rows.shape[1], 0)
+        for _ in range(_CHORDS):
+            x = x + (self.inverses[rows.flatten()] @ zeroed(targets - self.value(x))[..., None])[..., 0]
+        return x, rows
+
+    def errors(self, data: Tensor) -> Tensor:
+        """Each datum's. Its lines move G alone: a jump in a hidden coordinate does its density no harm."""
+        x, rows = self.moved_onto(data, _EACH)
+        slopes = self.slopes[rows] * ~data.isnan()[:, None, :, None]
+        slopes, moves = slopes.flatten(0, 1), _moves(self.model, x)
+        across = _REACH * (self.inverses[rows.flatten()] @ (slopes @ moves[..., None]))[..., 0]
+        shares, sizes = _jumps(self.model, x - across, x + across)
+        sizes = (sizes * slopes.any(1)[:, : sizes.shape[1]]).amax(1)
+        return (sizes * (-((2 * _REACH * (shares - 0.5)) ** 2) / 2).exp()).view_as(rows).median(1).values
+
+
+def _jumps(model: Model, starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each line meets one, as a share of its length, and the jump in each coordinate's log noise.
+
+    A jump to no noise at all does no such harm, and counts as none.
+    """
+
+    def sds(shares: Tensor) -> Tensor:
+        values = _sigma(model, torch.lerp(starts, ends, shares[:, None])).values()
+        return zeroed(values.reshape(*values.shape[:2], -1).norm(dim=2)).expand(len(starts), -1)
+
+    low, high = starts.new_zeros(len(starts)), starts.new_ones(len(starts))
+    before, after = sds(low), sds(high)
+    unit = torch.maximum(before, after)
+    lines = Bracket(low, high, zeroed(before / unit), zeroed(after / unit))
+    for _ in range(_BISECTIONS):
+        if not (lines.change > _LEAST_JUMP).any():
+            break
+        lines = lines.halved(zeroed(sds(lines.middle) / unit))
+    is_jump = (lines.after - lines.before).abs() > _LEAST_JUMP
+    return lines.middle, zeroed((lines.after / lines.before).log().abs()) * is_jump
+
+
+def _moves(model: Model, x: Tensor) -> Tensor:
+    """The noise of the longest panel, in random directions and of a typical size."""
+    grid, sigma = model.chain.grid, _sigma(model, x)
+    panel = grid.noise_clock[:: len(grid.steps.scheme.noise_shares)].diff(dim=0).max()
+    noise = normal((len(x), d := model.dynamics.d), x, make_generator(0, x.device))
+    moves = zeroed(math.sqrt(panel * d) * sigma.apply(normalize(noise, dim=1)))
+    return pad(moves, (0, x.shape[1] - moves.shape[1]))
 
 
 def _sigma(model: Model, x: Tensor) -> Sigma:
     dynamics, safe = model.dynamics, model.chain.start.example.flatten(1)
     return guarded(partial(dynamics.diffusion, dynamics.times[-2]), dynamics.parted(x)[0], safe)[0]
+
+
+def _some(rows: Tensor) -> Tensor:
+    return rows[:: 1 + len(rows) // (_LINES + 1)]

@@ -202,10 +202,10 @@ class Chain:
 
     def _takes_many_times(self, xs: Tensor) -> bool:
         """An SDE that reads the time must be mapped over it, which one row is enough to try."""
-        if self.dynamics.reads_time and self.context.maps("sde", False, True):
+        if self.dynamics.reads_time and self.context.maps("sde", over_groups=False):
             first = xs.new_zeros(1, dtype=torch.long)
             self._coefficients(first, xs[0, :1], first)
-        return not self.dynamics.reads_time or self.context.maps("sde", False, True)
+        return not self.dynamics.reads_time or self.context.maps("sde", over_groups=False)
 
     def _coefficients(self, steps: Tensor | int, x: Tensor, groups: Tensor) -> tuple[Tensor, Sigma]:
         """With each block in its own group, and at its own step."""
@@ -238,7 +238,7 @@ class Chain:
         context, stages, (states, z), times = self.context, self._stages, self.dynamics.parted(x), None
         if isinstance(steps, int) and self.grid.subjects == 1:
             lengths = stages.lengths[steps]
-            if self.dynamics.reads_time and context.varies("sde") and context.maps("sde", True, True):
+            if self.dynamics.reads_time and context.varies("sde") and context.maps("sde", over_groups=True):
                 times = stages.times[steps].expand(len(groups), -1)  # So that a trace can serve every step.
             elif self.dynamics.reads_time:
                 function = partial(function, times=stages.times[steps, 0])

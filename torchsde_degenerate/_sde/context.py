@@ -212,11 +212,11 @@ class Context:
                     return traced(function, groups, mapped, [*rows, *extras])
                 return mapped(*rows, *extras)
         table, blocks = self._blocked(part, [*rows, *extras], len(rows), groups, has_times)
-        results = self._looped(part, function, table, blocks, has_times)
+        results = self._looped(part, function, table, blocks, self._kinds(part, groups, z), has_times)
         self._unmappable.add((work, varies, has_times))
         return results
 
-    def maps(self, part: str, over_groups: bool, over_time: bool) -> bool:
+    def maps(self, part: str, over_groups: bool, over_time: bool = True) -> bool:
         """Whether `call` can still hope to use `vmap` for that."""
         is_substituted = self.dependence(part).is_substituted or not over_groups
         return is_substituted and (part, over_groups, over_time) not in self._unmappable
@@ -274,14 +274,32 @@ class Context:
         ]
         return Table(*zip(*found.values())), [*blocks, *times]
 
+    def _kinds(self, part: str, groups: Tensor, z: Tensor | None) -> Tensor:
+        """A number for each block, which is the same where that part sees the same values."""
+        dependence, columns = self.dependence(part), []
+        if dependence.on_effects and z is not None:
+            groups, columns = by_row(groups, z), [*z.T]
+        for table, rows in (self.by_subject, self.subjects), (self.by_point, self.points):
+            if dependence.on_tables and table.tensors and rows is not None:
+                columns.append(rows[groups])
+        kinds = torch.zeros_like(groups)
+        for column in columns:
+            kinds = (kinds * len(kinds) + column.unique(return_inverse=True)[1]).unique(return_inverse=True)[
+                1
+            ]
+        return kinds
+
     def _looped(
-        self, part: str, function: Function, table: Table, blocks: Sequence[Tensor], has_times: bool
+        self,
+        part: str,
+        function: Function,
+        table: Table,
+        blocks: Sequence[Tensor],
+        kinds: Tensor,
+        has_times: bool,
     ) -> list[Tensor]:
-        """With the tensors really changed, once for each set of blocks that has the same values."""
+        """With the tensors really changed, once for each kind of block."""
         size, count = blocks[0].shape[:2]
-        kinds = torch.zeros(size, dtype=torch.long, device=blocks[0].device)
-        for column in (column for one in table.values for column in one.reshape(size, -1).T):
-            kinds = (kinds * size + column.unique(return_inverse=True)[1]).unique(return_inverse=True)[1]
         order, results = kinds.argsort(stable=True), []
         for own in order.split(kinds.bincount().tolist()):
             some, values = [one[own] for one in blocks], [one[own[0]] for one in table.values]
@@ -293,7 +311,7 @@ class Context:
         return [torch.cat(column).unflatten(0, (size, count))[back].flatten(0, 1) for column in zip(*results)]
 
     def _over_time(self, part: str, function: Function, blocks: Sequence[Tensor]) -> Sequence[Tensor]:
-        if self.maps(part, False, True):
+        if self.maps(part, over_groups=False):
             with suppress(Exception):
                 return _mapped(function, Table(), blocks, "error")
         results, count = [function(*block) for block in zip(*blocks)], blocks[0].shape[1]

@@ -33,10 +33,11 @@ def guided(model: Model, y: Tensor, earlier: Sequence[Part] = ()) -> list[Part] 
         own = replace(model.for_rows(y, rows), shares=Shares())
         if before and (moved := carried(before.model, own)):
             found.append(before._replace(model=moved))
-        elif guide := (smoother := _smoother(own)) and smoother.fit():
-            found.append(Part(rows, own.steered(guide=guide)))
-        else:
+            continue
+        smoother = _smoother(own)
+        if smoother is None or (guide := smoother.fit()) is None:
             return None
+        found.append(Part(rows, own.steered(guide=guide)))
     return found
 
 
