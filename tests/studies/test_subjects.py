@@ -12,6 +12,7 @@ from scipy import stats
 from torch.distributions import Normal, Poisson
 
 import torchsde_degenerate as td
+from tests.helpers import SDE
 from tests.studies.linear import Relaxing, kalman, state, study
 from torchsde_degenerate._sde.grid import Grid, Steps
 from torchsde_degenerate._sde.schemes import SPLITTING
@@ -310,3 +311,14 @@ def test_the_steps_follow_a_parameter_that_has_moved():
     sde.rate.fill_(15.0)
     out = bridge.sample(num_samples=1000)
     assert float(out.log_likelihood) == pytest.approx(kalman([1, 2], [0.1, 0], 0.05, 1.0, 15.0)[0], abs=0.05)
+
+
+def test_a_subject_with_little_noise_is_not_taken_for_one_whose_noise_vanishes():
+    sigmas, sde = torch.tensor([1.0, 1.0, 1e-3]), SDE(lambda t, x: 0 * x, lambda t, x: sde.sigma * x)
+    sde.register_buffer("sigma", torch.tensor(1.0))
+    y = (0.3 * sigmas[:, None, None]).exp()
+    data = {"at": [1], "y": y, "per_subject": {"sigma": sigmas}, "seed": 0, "progress": False}
+    bridge = td.fit(sde, 1.0, [0, 1], lambda x: x, **data)
+    truth = torch.distributions.LogNormal(-(sigmas**2) / 2, sigmas).log_prob(y.flatten())
+    assert (bridge.log_likelihood() - truth).abs().max() < 0.15
+    assert not bridge._model.evidence.early_steps

@@ -59,7 +59,13 @@ class Audit:
             return
         early = self.early_steps.get(window.last)
         floor = _floor(slopes, shape.unit) if early is None else early.floor
-        stuck = (strength(slopes, floor) < 1) & ((miss / floor).abs().amax(1) < _NEAR / _FAINT)
+        strengths = strength(slopes, floor).expand(len(miss))
+        if early is None and (groups := window.chain.context.size) > 1:
+            # A θ or a subject may have little noise throughout, which is not noise that vanishes.
+            own = strengths.reshape(groups, -1)
+            usual = own.masked_fill(own == 0, math.nan).nanmedian(1, keepdim=True).values
+            strengths = torch.fmax(own, own / (_FAINT * usual)).flatten()
+        stuck = (strengths < 1) & ((miss / floor).abs().amax(1) < _NEAR / _FAINT)
         rounding = 4 * window.observation.rounding(y, window.columns)
         for j, column in enumerate(window.columns):  # A path that rests on an atom is no part of a density.
             if len(atoms := window.observation.atoms[column]):
