@@ -74,14 +74,15 @@ def kalman(system, p, is_euler, start, spread, y, noise, probes=(), coordinate=0
     return log_p, mean[:, slots, 0], C.diagonal(0, 1, 2)[:, slots]
 
 
-def on_nodes(system, p, is_euler, spread, y, law):
+def on_nodes(system, p, is_euler, spread, y, law, is_fine=False):
     """log p(y) `(P,)` for a smooth scalar system from N(0, `spread`²). `law(p, z)` is that of a datum."""
-    z, width = NODES.expand(len(p["level"]), -1)[..., None], NODES[1] - NODES[0]
+    nodes = torch.linspace(NODES[0], NODES[-1], (1 + is_fine) * len(NODES), dtype=torch.float64)
+    z, width = nodes.expand(len(p["level"]), -1)[..., None], nodes[1] - nodes[0]
     b, sd = system.drift(p, z.new_zeros(()), z), system.noise(p, z).abs()
     if is_euler:
-        kernel = normal_density(NODES, z + system.h * b, math.sqrt(system.h) * sd) * width
+        kernel = normal_density(nodes, z + system.h * b, math.sqrt(system.h) * sd) * width
     else:  # The generator, with the derivatives of sinc interpolation.
-        gaps = (NODES[:, None] - NODES) / width
+        gaps = (nodes[:, None] - nodes) / width
         signs = 1 - 2 * (gaps.round() % 2)
         first = (signs / gaps).fill_diagonal_(0) / width
         second = (-2 * signs / gaps**2).fill_diagonal_(-(math.pi**2) / 3) / width**2

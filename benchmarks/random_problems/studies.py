@@ -89,13 +89,13 @@ class Study:
             return Poisson(8 * nn.functional.softplus(2 * z) + 0.1)
         return StudentT(4, z, self.truth["noise"]) if self.law == "Student" else Normal(z, p["noise"].abs())
 
-    def log_likelihood(self, thetas):
+    def log_likelihood(self, thetas, is_fine=False):
         """`(P,)` for `(P, unknowns)`."""
         size, subjects = len(thetas), self.y.shape[1]
         p = {name: thetas.new_full((size, 1), value) for name, value in self.truth.items()}
         p |= dict(zip(self.names, thetas.split(1, 1)))
         if not self.system.is_linear:
-            return on_nodes(self.system, p, self.is_euler, self.spread, self.y[:, 0], self.datum)
+            return on_nodes(self.system, p, self.is_euler, self.spread, self.y[:, 0], self.datum, is_fine)
         p = {name: one.repeat_interleave(subjects, 0) for name, one in p.items()}
         p |= {"dose": self.doses.repeat(size)[:, None]} if "dose" in p else {}
         y = self.y.repeat(1, size)
@@ -118,6 +118,9 @@ class Study:
             starts = torch.cat([starts, scan[rows[heights > heights[0] - 30]]])
         if not (peaks := climb(function, starts)):
             raise Unsuitable("The likelihood is not finite.")
+        coarse, fine = (self.log_likelihood(peaks[0].place[None], is_fine) for is_fine in (False, True))
+        if not (fine - coarse).abs() < 0.05:
+            raise Unsuitable("The peak is where the nodes are too far apart.")
         sizes = [
             max(abs(value), name not in POSITIVE) for name, value in zip(self.names, peaks[0].place.tolist())
         ]
