@@ -249,3 +249,25 @@ def test_a_hopeless_y_leaves_the_others_their_steps():
         abs(samples.log_likelihood[1] - log_normal(0.2, 0, 40**-0.5))
         < 0.05 + 4 * samples.log_likelihood_se[1]
     )
+
+
+@pytest.mark.parametrize(
+    "drift, x0, reach, mean, sd",
+    [
+        (0.0, [0.0], lambda x: x[:, 0].abs() - 1, 1, (2 / 3) ** 0.5),
+        (0.0, [0.0, 0.0], lambda x: x.norm(dim=1) - 1, 0.5, 0.125**0.5),
+        (1.0, [0.0], lambda x: x[:, 0].abs() - 0.3, 0.0874, 0.0709),
+    ],
+    ids=["an interval", "a disc", "a drift"],
+)
+def test_an_exit_long_before_the_end(drift, x0, reach, mean, sd):
+    sde = SDE(lambda t, x: torch.full_like(x, drift), lambda t, x: torch.ones_like(x))
+    times = fit(sde, x0, [0, 2000], reach=reach).sample(None, 8000, generator=rng()).reached_at
+    assert abs(times.mean() - mean) < 0.05 * sd and abs(times.std() / sd - 1) < 0.08
+
+
+def test_a_series_with_every_datum_missing_is_free():
+    bridge = fit(SDE(lambda t, x: 0 * x, lambda t, x: 0.3 * x), 1.0, [0, 2], whole, at=[1, 2], y=[1.2, 0.9])
+    samples = bridge.sample([[math.nan], [math.nan]], N)
+    assert_log_p(samples, 0)
+    assert_moments(samples.xs[-1, :, 0], 1, math.expm1(2 * 0.3**2) ** 0.5)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .._base.errors import TooCoarse
-from .._conditions.route import make_route
+from .._conditions.route import Level, make_route
 from .._proposals.model import Model
 from .._sde.chain import Chain
 from .._sde.grid import Steps
@@ -24,6 +24,7 @@ from .._training.refitting import regridded
 from .._training.schedule import Schedule
 from .._training.setup import Problem
 from .._training.trial import Trial
+from .arrivals import graded
 from .climbing import MOST_BROKEN, Ladder, judges_at_ts
 from .euler import are_alike, seems_constant
 
@@ -48,6 +49,8 @@ class Course:
             return
         if seems_constant(self.chain):  # Euler's step is then exact, which the ladder will confirm.
             self.chain = self._on(problem.ts, grid.steps._replace(scheme=EULER))[1]
+        if problem.reach is not None and (reach := Level(self.chain, problem.reach, "reach")).is_watched:
+            self.chain = self._on(problem.ts, graded(self.chain, reach))[1]
         if problem.at is not None and problem.reach is None and problem.stay is None:
             self._series(_retried(lambda more: self._begin(*self._on(problem.ts, self._halved(more)))))
             return

@@ -48,8 +48,9 @@ def noise_jumps(model: Model, y: Tensor) -> bool:
 def jump_error(model: Model, y: Tensor) -> Tensor:
     """About how far log p may be off for each row of `y` `(B, times, k)`, by its exact data."""
     dynamics, observation, errors = model.dynamics, model.evidence.observation, y.new_zeros(y.shape[:2])
-    if dynamics.noise_may_vary and dynamics.n <= LARGEST_STATE and observation and observation.may_be_exact:
-        trials, is_given = _Trials(model), ~y.isnan().all(2)
+    is_given, may_jump = ~y.isnan().all(2), dynamics.noise_may_vary and dynamics.n <= LARGEST_STATE
+    if may_jump and is_given.any() and observation and observation.may_be_exact:
+        trials = _Trials(model)
         size = max(1, CALL_VALUES // (_EACH * dynamics.n * max(dynamics.d, y.shape[2], 32)))
         errors[is_given] = torch.cat([trials.errors(one.double()) for one in y[is_given].split(size)]).to(y)
     return errors.sum(1).cpu()

@@ -1,4 +1,4 @@
-"""What weighted paths on one grid say of the answers: log p(y), and the means and spreads at some times."""
+"""What weighted paths on one grid say of log p(y), and of the moments of states and times of arrival."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._base.calculus import zeroed
 from .._drawing import Drawer, Picks
 from .._proposals.model import Model
 from .._proposals.runs import completely
@@ -55,7 +56,8 @@ class Rung:
             for row, picks in zip(part.rows.tolist(), found):
                 picks = picks._replace(xs=picks.xs[..., :: math.ceil(picks.xs.shape[2] / _COORDINATES)])
                 if (old := self._picks.get(row)) is not None:
-                    picks = picks._replace(xs=torch.cat([old.xs, picks.xs], 1), tally=old.tally + picks.tally)
+                    xs, marks = torch.cat([old.xs, picks.xs], 1), torch.cat([old.marks, picks.marks])
+                    picks = picks._replace(xs=xs, marks=marks, tally=old.tally + picks.tally)
                 self._picks[row] = picks
         self.count += count
         return self
@@ -88,14 +90,14 @@ class Rung:
 
     def shift_from(self, other: Rung) -> float:
         """The largest difference of a mean or a spread that chance does not explain, in sds."""
-        shifts = [0.0]
-        for pair in zip(self._rows, other._rows):
-            if min(_worth(one) for one in pair) >= _LEAST_WORTH:
-                own, theirs = map(_moments, pair)
-                gaps = (own.values - theirs.values).abs() - _CHANCE * (
-                    own.variances + theirs.variances
-                ).sqrt()
-                shifts.append(float((gaps / own.unit).nan_to_num(0, 0, 0).max()))
+        shifts, route = [0.0], self.model.evidence.route
+        pairs = [pair for pair in zip(self._rows, other._rows) if min(map(_worth, pair)) >= _LEAST_WORTH]
+        if route is not None and route.reach is not None:
+            pairs += [(_arrivals(own), _arrivals(theirs)) for own, theirs in pairs]
+        for own, theirs in (map(_moments, pair) for pair in pairs):
+            chance = _CHANCE * (own.variances + theirs.variances).sqrt()
+            gaps = (own.values - theirs.values).abs() - chance
+            shifts.append(float((gaps / own.unit).nan_to_num(0, 0, 0).max()))
         return max(shifts)
 
     @property
@@ -105,6 +107,11 @@ class Rung:
 
 def _worth(picks: Picks) -> float:
     return min(picks.tally.size, picks.tally.founders)
+
+
+def _arrivals(picks: Picks) -> Picks:
+    """With `reached_at` in place of the states."""
+    return picks._replace(xs=zeroed(picks.marks[None, :, 1:]))
 
 
 def _moments(picks: Picks) -> _Moments:
