@@ -14,8 +14,11 @@ from torch.distributions import Normal, Poisson
 import torchsde_degenerate as td
 from tests.helpers import SDE
 from tests.studies.linear import Relaxing, kalman, state, study
+from torchsde_degenerate._fitting import fit_problem
+from torchsde_degenerate._sde.context import Effect
 from torchsde_degenerate._sde.grid import Grid, Steps
 from torchsde_degenerate._sde.schemes import SPLITTING
+from torchsde_degenerate._training.setup import Problem
 
 TS, AT, Y = [0, 3], *study(4)
 LEVELS = [-1.0, 0.0, 0.5, 2.0]
@@ -321,4 +324,16 @@ def test_a_subject_with_little_noise_is_not_taken_for_one_whose_noise_vanishes()
     bridge = td.fit(sde, 1.0, [0, 1], lambda x: x, **data)
     truth = torch.distributions.LogNormal(-(sigmas**2) / 2, sigmas).log_prob(y.flatten())
     assert (bridge.log_likelihood() - truth).abs().max() < 0.15
+    assert not bridge._model.evidence.early_steps
+
+
+def test_a_random_effect_on_the_noise_is_not_taken_for_noise_that_vanishes():
+    sde = SDE(lambda t, x: 0 * x, lambda t, x: sde.log_sigma.exp() + 0 * x)
+    sde.log_sigma = torch.nn.Parameter(torch.tensor(0.0))
+    effect = Effect("log_sigma", sde.log_sigma, torch.tensor(2.0))
+    problem = Problem(sde, 0.0, [0, 1], lambda x: x, at=[1], y=[0.01], effects=[effect])
+    bridge = fit_problem(problem, seed=0, progress=False)
+    z = torch.linspace(-6, 6, 2401).double()
+    truth = (Normal(0, 1).log_prob(z) + Normal(0, (2 * z).exp()).log_prob(0.01 + 0 * z)).logsumexp(0)
+    assert abs(bridge.log_likelihood() - truth - math.log(12 / 2400)) < 0.15
     assert not bridge._model.evidence.early_steps

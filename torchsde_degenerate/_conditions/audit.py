@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .._base.linalg import inverse_and_logdet, matvec, row_sums
+from .._sde.chain import Move, Transition
 from .._smc.protocols import Particles
 from .._smc.weights import effective_size, normalised
 from .window import Shape, Window
@@ -53,18 +54,17 @@ class Audit:
     needed: dict[int, EarlySteps] = field(default_factory=dict)
     stuck: Tensor | None = None  # The particles that last showed it.
 
-    def inspect(self, window: Window, shape: Shape, slopes: Tensor, miss: Tensor, y: Tensor) -> None:
-        """`slopes` `(N or 1, k, k)` and the `miss` of `y` `(N, k)` are of the first step that tries it."""
+    def inspect(
+        self, window: Window, shape: Shape, slopes: Tensor, miss: Tensor, y: Tensor, move: Move
+    ) -> None:
+        """`slopes` `(N or 1, k, k)` and the `miss` of `y` `(N, k)` are of the first `move` that tries it."""
         if len(slopes) == 1 and slopes.any():
             return
         early = self.early_steps.get(window.last)
         floor = _floor(slopes, shape.unit) if early is None else early.floor
         strengths = strength(slopes, floor).expand(len(miss))
-        if early is None and (groups := window.chain.context.size) > 1:
-            # A θ or a subject may have little noise throughout, which is not noise that vanishes.
-            own = strengths.reshape(groups, -1)
-            usual = own.masked_fill(own == 0, math.nan).nanmedian(1, keepdim=True).values
-            strengths = torch.fmax(own, own / (_FAINT * usual)).flatten()
+        if early is None and (strengths < 1).any():
+            strengths = _beside_own_noise(strengths, window, move)
         stuck = (strengths < 1) & ((miss / floor).abs().amax(1) < _NEAR / _FAINT)
         rounding = 4 * window.observation.rounding(y, window.columns)
         for j, column in enumerate(window.columns):  # A path that rests on an atom is no part of a density.
@@ -114,6 +114,21 @@ class Audit:
             counts = normalised(direct[is_lost]) > _HARMLESS / direct.shape[1]
             least = strengths.view_as(direct)[is_lost][counts].min()
             self.needed.setdefault(last, early._replace(floor=early.floor * least / 2))
+
+
+def _beside_own_noise(strengths: Tensor, window: Window, move: Move) -> Tensor:
+    """A θ, a subject or a random effect may give little noise throughout. That is not noise that vanishes."""
+    chain = window.chain
+    if chain.context.effects and isinstance(move, Transition):
+        states, z = chain.dynamics.parted(move.x)
+        typical = chain.transition(window.first, torch.cat([states, torch.zeros_like(z)], 1), move.groups)
+        own, usual = (one.sigma.values().flatten(1).norm(dim=1) for one in (move, typical))
+        strengths = torch.fmax(strengths, strengths * usual / own)
+    if chain.context.size == 1:
+        return strengths
+    own = strengths.reshape(chain.context.size, -1)
+    usual = own.masked_fill(own == 0, math.nan).nanmedian(1, keepdim=True).values
+    return torch.fmax(own, own / (_FAINT * usual)).flatten()
 
 
 def _floor(slopes: Tensor, usual: Tensor) -> Tensor:

@@ -140,7 +140,7 @@ class Landing:
         allowed = torch.minimum(4 * self._rounding(line.y), 0.02 * self.shape.unit)
         if not ((error <= allowed) | ~miss.isfinite()).all():
             return None
-        self.audit.inspect(window, self.shape, slopes, miss, line.y)
+        self.audit.inspect(window, self.shape, slopes, miss, line.y, line.transition)
         inverse, logdet = inverse_and_logdet(slopes)
         a = -matvec(inverse, miss)
         found = (a.sum(1) + logdet).isfinite()
@@ -153,7 +153,7 @@ class Landing:
         shape, zero = self.shape, torch.zeros_like(line.y)
         if window.first == self.steps[0]:
             slopes, miss = self._along(window, line, zero), self._miss(window, line, zero)
-            self.audit.inspect(window, shape, slopes, miss, line.y)
+            self.audit.inspect(window, shape, slopes, miss, line.y, line.transition)
 
         def log_prior(rows: Tensor, a: Tensor) -> Tensor:
             chosen = line.select(rows)
