@@ -7,6 +7,7 @@ python -m benchmarks.estimation_speed --release FOLDER      # from `git worktree
 import argparse
 import inspect
 import json
+import statistics
 import subprocess
 import sys
 import warnings
@@ -17,6 +18,7 @@ from torch.distributions import LogNormal
 import torchsde_degenerate as td
 from benchmarks import baseline
 from benchmarks.estimation_problems import STUDIES
+from benchmarks.random_problems import generate, judge
 from benchmarks.report import clock, header, row
 from benchmarks.series_problems import MAXIMA, POSTERIORS, with_unknowns
 
@@ -42,7 +44,15 @@ ANSWERS = {name: list(answers.values()) for name, (answers, _) in MAXIMA.items()
 NAMES = [*STARTS, "flu posterior", "fhn-series posterior", *STUDIES]
 # The package is imported from the release, and all else from here.
 _IN_RELEASE = """import sys; sys.path.insert(0, sys.argv[1]); import torchsde_degenerate; del sys.path[0]
-from benchmarks.estimation_speed import json, measure; print(json.dumps(measure(sys.argv[2], "euler")))"""
+from benchmarks import estimation_speed as e
+print(e.json.dumps(getattr(e, sys.argv[2])(*e.json.loads(sys.argv[3]))))"""
+_FIRST_SEED, _LIMIT = 500_000, 20  # Of the random estimates, and the CPU seconds that each may take.
+
+
+def estimate(*model, method, **data):
+    """Release 0.2.0 has no `method`, and always takes Euler's step."""
+    data |= {"method": method} if "method" in inspect.signature(td.estimate).parameters else {}
+    return td.estimate(*model, **data, seed=0, progress=False)
 
 
 def estimated(name, method):
@@ -53,10 +63,9 @@ def estimated(name, method):
         p = with_unknowns(series := name.split()[0], **STARTS[series])
         model, data = p.model, p.data
         data |= {"priors": dict.fromkeys(STARTS[series], LogNormal(0.0, 1.0))} if " " in name else {}
-    data |= {"method": method} if "method" in inspect.signature(td.estimate).parameters else {}
     with clock() as taken, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        found = td.estimate(*model, **data, seed=0, progress=False)
+        found = estimate(*model, **data, method=method)
     return found, taken
 
 
@@ -89,8 +98,31 @@ def by_kalman(name):
     return f"{found['cpu_seconds']:.1f}", errors(name, found["values"], found["std_errors"])
 
 
-def in_release(folder, name):
-    command = [sys.executable, "-c", _IN_RELEASE, folder, name]
+def judged(count):
+    """The outcome and the seconds of each random estimate."""
+    torch.set_num_threads(1)
+    verdicts = []
+    for seed in range(_FIRST_SEED, _FIRST_SEED + count):
+        problem = generate("estimate", seed, "euler")
+        problem.run = lambda _, study=problem.study: estimate(**study.arguments()[0])
+        verdicts.append(judge(problem, seed, _LIMIT))
+    return [(one.outcome, one.seconds) for one in verdicts]
+
+
+def random_estimates(count, release):
+    header("Outcome", "Seconds", "Release", "Its seconds")
+    pairs = list(zip(judged(count), in_release(release, judged, count)))
+    for (outcome, seconds), (earlier, before) in pairs:
+        row(outcome, f"{seconds:.1f}", earlier, f"{before:.1f}")
+    ratios = [before / seconds for (_, seconds), (earlier, before) in pairs if earlier in ("right", "slow")]
+    print(
+        f"\nWhere the release is right or slow: {statistics.median(ratios):.1f} times as fast in the median,"
+    )
+    print(f"and from {min(ratios):.1f} to {max(ratios):.1f} times.")
+
+
+def in_release(folder, function, *arguments):
+    command = [sys.executable, "-c", _IN_RELEASE, folder, function.__name__, json.dumps(arguments)]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
@@ -102,7 +134,10 @@ if __name__ == "__main__":
     parser.add_argument("--euler-only", action="store_true")
     parser.add_argument("--no-baseline", action="store_true", help="leave out the Kalman filter")
     parser.add_argument("--profiles", action="store_true", help="time profile intervals instead")
+    parser.add_argument("--random", type=int, help="time that many random estimates instead, with --release")
     options = parser.parse_args()
+    if options.random:
+        sys.exit(random_estimates(options.random, options.release))
     if options.profiles:
         sys.exit(profiles(options.names))
     header(
@@ -120,7 +155,7 @@ if __name__ == "__main__":
         seconds, misses = measure(name, "euler")
         earlier, default = ["", "", ""], ""
         if options.release and name in options.compared:
-            before, its_errors = in_release(options.release, name)
+            before, its_errors = in_release(options.release, measure, name, "euler")
             earlier = [f"{before:.1f}", its_errors, f"{before / seconds:.1f}"]
         if not options.euler_only and name != "redstart":  # Its start is the stationary law of the chain.
             taken, verdict = measure(name, None)
