@@ -45,13 +45,18 @@ def maximise(search: Search) -> Findings:
     objective.announce("maximising")
     # The Gaussian model may have ranked close peaks wrongly.
     rivals = [peak for peak in others if _TIE < best.value - peak.value < 2 * _RIVAL][:_MOST_RIVALS]
-    results, grid = [], objective.grid
+    results, grid, tops = [], objective.grid, list[Quadratic]()
     for peak in (best, *rivals):
         objective.grid = grid
-        results.append((_from_peak(objective, peak), objective.grid, objective.held))
+        local = _polished(objective, peak)
+        if all(top.distance_to(local.u) > 1 for top in tops):  # Or else it was the flank of one of those.
+            tops.append(local)
+            found = on_fine_steps(objective, local, partial(_maximum, objective))
+            results.append((found, objective.grid, objective.held))
     results.sort(key=lambda result: -result[0].height if math.isfinite(result[0].height) else math.inf)
     found, objective.grid, objective.held = results[0]
     if rivals:
+        objective.theta = found.theta
         objective.move(objective.coordinates.u(found.theta))
     for rival, *_ in results[1:]:
         gap, u = found.height - rival.height, objective.coordinates.u(rival.theta)
@@ -65,14 +70,14 @@ def maximise(search: Search) -> Findings:
     return found
 
 
-def _from_peak(objective: Objective, peak: Peak) -> Findings:
+def _polished(objective: Objective, peak: Peak) -> Quadratic:
     local, objective.held = peak.local, torch.full_like(objective.held, math.nan)
     objective.surface.restore(peak.anchors)
     objective.is_faithful = True
     if objective.is_smooth:
         local = ascend(objective.approximate, local, 2 * PRECISION, _MOST_STEPS, objective.move)
     objective.keep(local)
-    return on_fine_steps(objective, local, partial(_maximum, objective))
+    return local
 
 
 def _maximum(objective: Objective, local: Quadratic, summit: Summit | None) -> Findings:

@@ -163,8 +163,9 @@ def _corrected(
     correction = correction or differences(partial(_gap, objective), local, local.frame(width), sides, False)
     root = torch.linalg.cholesky(local.covariance)
     errors = root.T @ correction.information @ root
-    mismatch = float(torch.linalg.matrix_norm(errors[0], 2) - jackknife(errors).max())
-    if mismatch > _FAITHFUL or (correction.gradient[0] @ root).norm() > _FURTHEST:
+    noise = float(jackknife(errors).max())
+    mismatch = float(torch.linalg.matrix_norm(errors[0], 2)) - noise
+    if mismatch - noise > _FAITHFUL or (correction.gradient[0] @ root).norm() > _FURTHEST:
         return None
     summit = _followed(objective, local, correction)
     # The correction's own error grows with its size, and with the distance from where it was measured.
