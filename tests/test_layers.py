@@ -9,7 +9,7 @@ from tests.helpers import ROOT
 PACKAGE = ROOT / "torchsde_degenerate"
 # Each may import only those before it.
 LAYERS = [
-    *("_base", "_sde", "_smc", "_conditions", "_proposals", "_training", "_io"),
+    *("_base", "_compile", "_sde", "_smc", "_conditions", "_proposals", "_training", "_io"),
     *("_samples", "_drawing", "_sampling", "_ladder", "_likelihood", "_filtering"),
     *("_bridge", "_fitting", "_estimation", "_plotting", "_mixin", "_diffusers"),
 ]

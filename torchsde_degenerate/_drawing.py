@@ -13,17 +13,21 @@ from torch import Tensor
 
 from ._base.limits import MOST_PATHS, paths_within_budget
 from ._base.linalg import row_sums
+from ._compile.scan import Hook, Kernel, Stages
+from ._compile.state import State
 from ._conditions.evidence import Given
 from ._conditions.route import REACHED_AT
 from ._proposals.model import Model
-from ._proposals.proposal import ControlledProposal, controlled_part
+from ._proposals.proposal import ControlledProposal
 from ._proposals.runs import checked_run
 from ._sde.chain import START
+from ._sde.dynamics import Dynamics
 from ._smc.faults import Faults
 from ._smc.genealogy import History
-from ._smc.protocols import Particles
+from ._smc.laws import GaussianLaw
+from ._smc.protocols import Observer
 from ._smc.splitting import Marginals, Splitting
-from ._smc.step import EVERY_TIME, RESAMPLE_BELOW, Observer
+from ._smc.step import EVERY_TIME, RESAMPLE_BELOW, System
 from ._smc.tally import Tally
 
 StepCallback = Callable[[int, Tensor], Any]
@@ -48,15 +52,29 @@ def weighed_steps(model: Model) -> int:
     return model.evidence.nodes[-1] if model.evidence.route is None else model.dynamics.K
 
 
-class Energy:
-    """An observer that sums each path's energy."""
+class Energy(Observer):
+    """Sums each path's, as its entry "energy"."""
 
-    def __call__(self, k: int, particles: Particles) -> None:
-        if k == START:
-            self.total = torch.zeros_like(particles.log_weights)
-            return
-        total = self.total if particles.ancestors is None else self.total[particles.ancestors]
-        self.total = torch.add(total, row_sums(controlled_part(particles.law).mean.square()), alpha=0.5)
+    def stages(self, system: System) -> Stages:
+        def begin(k: int, state: State) -> None:
+            state["energy"] = torch.zeros_like(state["log_weights"])
+
+        return [Hook(begin, [START]), Kernel(_spent, system.steps[1:])]
+
+
+def _spent(law: GaussianLaw, energy: Tensor) -> dict[str, Tensor]:
+    return {"energy": torch.add(energy, row_sums(law.mean.square()), alpha=0.5)}
+
+
+@dataclass
+class _Shown(Observer):
+    callback: StepCallback
+    dynamics: Dynamics
+
+    def stages(self, system: System) -> Stages:
+        return [
+            Hook(lambda k, state: self.callback(k, self.dynamics.shown(state["x"].clone())), system.steps[1:])
+        ]
 
 
 def _report(faults: Faults, paths: int) -> None:
@@ -112,20 +130,15 @@ class Drawer:
         self, model: Model, given: Given, proposal: ControlledProposal, count: int, split: Marginals | None
     ) -> list[Picks]:
         dynamics, callback, self.callback = model.dynamics, self.callback, None
-        history = History(self.keep, dynamics.like.dtype)
-        energy = Energy()
-
-        def show(k: int, particles: Particles) -> None:
-            if callback is not None and k != START:
-                callback(k, dynamics.shown(particles.x.clone()))
-
-        observers: list[Observer] = [history, energy, show]
+        history = History(self.keep, (count * len(model.data), dynamics.n), dynamics.like)
+        observers: list[Observer] = [history, Energy(), *([_Shown(callback, dynamics)] if callback else [])]
         last, below = None if self.keep else weighed_steps(model), RESAMPLE_BELOW
         if split is not None:
             observers.append(splitting := Splitting(split))
-            proposal, below = replace(proposal, twist=splitting.log_twist), EVERY_TIME
+            proposal, below = replace(proposal, splitting=splitting), EVERY_TIME
         run = checked_run(model, given, proposal, count, self.generator, observers, last, below)
         _report(run.faults, len(run.particles.x))
-        marks = torch.stack([energy.total, run.particles.memory.get(REACHED_AT, energy.total)], 1)
+        energy = run.particles.memory["energy"]
+        marks = torch.stack([energy, run.particles.memory.get(REACHED_AT, energy)], 1)
         columns = history.paths().split(count, 1), run.log_weights, marks.split(count), run.tallies()
         return [Picks(*picks) for picks in zip(*columns)]

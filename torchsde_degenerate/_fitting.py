@@ -14,6 +14,7 @@ from ._base.calculus import differentiating
 from ._base.inputs import check_count, check_positive
 from ._base.random import make_generator
 from ._bridge import Bridge
+from ._compile.session import session
 from ._conditions.measurement import Likelihoods
 from ._ladder.course import Course
 from ._proposals.model import Model
@@ -168,7 +169,7 @@ def fit_problem(
     rate = check_positive(usual if learning_rate is None else learning_rate, "learning_rate")
     if target or window:  # The paper's targets are those of Euler's chain.
         problem = replace(problem, method=problem.method or EULER.name)
-    with differentiating():
+    with differentiating(), session():
         chain = problem.chain()[0]
         if hasattr(problem.sde, "check_cost"):  # A frozen network may be far too slow.
             problem.sde.check_cost(chain.start.example)

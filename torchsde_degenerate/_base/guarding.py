@@ -40,6 +40,15 @@ def guarded(fn: Callable[[Tensor], T], x: Tensor, safe: Tensor) -> tuple[T, Tens
     return fn(torch.where(failed[:, None], safe, x)), failed
 
 
+def is_guarded() -> bool:
+    return _IS_GUARDED.get()
+
+
+def wants_cause() -> bool:
+    """Whether a refusal would show an error of the user's code, and none has been caught yet."""
+    return _CAUGHT.get() == []
+
+
 def raised_by(work: Callable[[], Any]) -> Exception | None:
     """What `work` raises when nothing is guarded."""
     token = _IS_GUARDED.set(False)

@@ -5,8 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-_UNROLLED = 4  # Up to this size, whole-batch arithmetic beats one LAPACK call for each matrix,
-_LONG = 400  # and from this many matrices on, it beats `bmm` too.
+_UNROLLED = 4  # Up to this size, whole-batch arithmetic beats one LAPACK call for each matrix.
 
 
 def matvec(matrix: Tensor, v: Tensor) -> Tensor:
@@ -15,7 +14,7 @@ def matvec(matrix: Tensor, v: Tensor) -> Tensor:
     if groups == 1:
         return v * matrix[0, :, 0] if matrix.shape[2] == 1 else v @ matrix[0].T
     if groups != v.shape[0]:
-        return product(v.unflatten(0, (groups, -1)), matrix.mT).flatten(0, 1)
+        return (v.unflatten(0, (groups, -1)) @ matrix.mT).flatten(0, 1)
     if matrix.shape[2] <= _UNROLLED:
         result = matrix[..., 0] * v[:, :1]
         for j in range(1, matrix.shape[2]):
@@ -24,29 +23,14 @@ def matvec(matrix: Tensor, v: Tensor) -> Tensor:
     return torch.bmm(v.unsqueeze(1), matrix.mT).squeeze(1)  # With a column instead, MKL is ten times slower.
 
 
-def product(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b`. For a long batch of small matrices, several times faster if both are `batch_last`."""
-    if a.shape[-1] == 1:
-        return a * b
-    if not is_long(a):
-        return a @ b
-    columns, rows = a[..., None].unbind(-2), b[..., None, :, :].unbind(-2)
-    result = columns[0] * rows[0]
-    for column, row in zip(columns[1:], rows[1:]):
-        result.addcmul_(column, row)
-    return result
+def by_row(blocks: Tensor, like: Tensor) -> Tensor:
+    """One entry for each row of `like`, from one for each of its blocks."""
+    return blocks if len(blocks) == len(like) else blocks.repeat_interleave(len(like) // len(blocks), 0)
 
 
-def is_long(matrices: Tensor) -> bool:
-    rows, columns = matrices.shape[-2:]
-    return rows <= _UNROLLED >= columns and matrices.numel() >= _LONG * rows * columns
-
-
-def batch_last(matrices: Tensor) -> Tensor:
-    """The same values. In a long batch, each entry is then one vector in memory."""
-    if not is_long(matrices):
-        return matrices
-    return matrices.movedim((-2, -1), (0, 1)).contiguous().movedim((0, 1), (-2, -1))
+def for_rows(blocks: Tensor, like: Tensor) -> Tensor:
+    """As `by_row`, but a single entry stays one, which broadcasts."""
+    return blocks if len(blocks) == 1 else by_row(blocks, like)
 
 
 def row_sums(values: Tensor) -> Tensor:
@@ -59,7 +43,7 @@ def cholesky(matrix: Tensor) -> Tensor:
     if matrix.shape[-1] == 1:
         return matrix.sqrt()
     root, failed = torch.linalg.cholesky_ex(matrix)
-    return root.masked_fill(failed[..., None, None] > 0, torch.nan) if failed.any() else root
+    return root.masked_fill(failed[..., None, None] > 0, torch.nan)
 
 
 def cholesky_pair(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,6 +80,21 @@ def inverse_and_logdet(matrix: Tensor) -> tuple[Tensor, Tensor]:
     if matrix.shape[1] == 1:
         return matrix.reciprocal(), matrix[:, 0, 0].abs().log()
     return torch.linalg.inv_ex(matrix).inverse, matrix.slogdet().logabsdet
+
+
+def shrinkage(C: Tensor, J: Tensor) -> Tensor:
+    """(I + C J)⁻¹."""
+    matrix = C @ J + identity_like(C)
+    return matrix.reciprocal() if matrix.shape[-1] == 1 else torch.linalg.inv_ex(matrix).inverse
+
+
+def log_determinant(C: Tensor, J: Tensor) -> Tensor:
+    """log det(I + C J)."""
+    return (C @ J + identity_like(C)).slogdet().logabsdet
+
+
+def symmetric(matrix: Tensor) -> Tensor:
+    return matrix if matrix.shape[-1] == 1 else (matrix + matrix.mT) / 2
 
 
 def identity_like(matrix: Tensor) -> Tensor:

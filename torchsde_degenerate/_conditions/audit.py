@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from .._base.linalg import inverse_and_logdet, matvec, row_sums
-from .._sde.chain import Move, Transition
+from .._sde.chain import Move
+from .._sde.transitions import Transition
 from .._smc.protocols import Particles
 from .._smc.weights import effective_size, normalised
 from .window import Shape, Window
@@ -46,6 +47,14 @@ def strength(slopes: Tensor, floor: Tensor) -> Tensor:
     return torch.where(trace > 0, trace.rsqrt(), 0)
 
 
+def may_be_faint(slopes: Tensor) -> bool:
+    """False only if none of the square `slopes` `(N, k, k)` is, which is quick to see for one value."""
+    if slopes.shape[1] > 1:
+        return True
+    least, most = slopes.abs().aminmax()
+    return least.item() <= _FAINT * most.item()
+
+
 @dataclass
 class Audit:
     """Collects, by each window's last step, the earlier landings that a run has shown to be needed."""
@@ -58,9 +67,9 @@ class Audit:
         self, window: Window, shape: Shape, slopes: Tensor, miss: Tensor, y: Tensor, move: Move
     ) -> None:
         """`slopes` `(N or 1, k, k)` and the `miss` of `y` `(N, k)` are of the first `move` that tries it."""
-        if len(slopes) == 1 and slopes.any():
-            return
         early = self.early_steps.get(window.last)
+        if len(slopes) == 1 and slopes.any() or early is None and not may_be_faint(slopes):
+            return
         floor = _floor(slopes, shape.unit) if early is None else early.floor
         strengths = strength(slopes, floor).expand(len(miss))
         if early is None and (strengths < 1).any():

@@ -13,13 +13,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .._base.random import uniform
-from .._sde.chain import Move, Transition
-from .._sde.context import by_row
+from .._base.linalg import by_row
+from .._base.random import quick_normal, uniform
+from .._sde.chain import Move
+from .._sde.transitions import Transition
 from .._smc.protocols import Draw, Particles, StepLaw
 from .._smc.weights import normalised
 from .audit import Audit, EarlySteps, strength
-from .landing import LANDED, Landing, Line
+from .landing import LANDED, Landing, Line, prior_across
 from .window import SECANT_STEP, Shape, Window
 
 _PLAN, _COMMITTED = "early_noise", "has_landed_early"
@@ -33,23 +34,23 @@ _PATIENCE = 4  # Ψ is overstated this much. Too high a one costs once, but too 
 class EarlyLanding(Landing):
     is_sparse = True
 
-    def __init__(self, window: Window, shape: Shape, y: Tensor, audit: Audit, early: EarlySteps) -> None:
-        super().__init__(window, shape, y, audit)
+    def __init__(self, window: Window, shape: Shape, data: Tensor, audit: Audit, early: EarlySteps) -> None:
+        super().__init__(window, shape, data, audit)
         self.steps, self.floor = range(window.first - early.steps, window.last + 1), early.floor
 
     def draw(
         self, k: int, particles: Particles, transition: Move, law: StepLaw, generator: torch.Generator | None
     ) -> Draw:
         window, num, memory = replace(self.window, first=k), len(particles.x), particles.memory
-        plan = self.y.new_zeros(num, window.size) if k == self.steps[0] else memory[_PLAN]
+        plan = self.data.new_zeros(num, window.size) if k == self.steps[0] else memory[_PLAN]
         committed = plan[:, 0] != 0 if k == self.steps[0] else memory[_COMMITTED]
 
-        zero = self.y.new_zeros(num, window.d)
+        zero = self.data.new_zeros(num, window.d)
         slopes = self._own_slopes(transition, zero, SECANT_STEP)
-        frame = torch.nn.functional.pad(self._frame(slopes, self.shape.frame), (0, window.size - window.d))
-        free, log_free = self._prior_across(frame, num, generator)
-        y = self._per_particle(num).masked_fill(committed[:, None], math.nan)  # They need no other root.
-        line = Line(transition, free, frame, y)
+        frame = torch.nn.functional.pad(self.aim.framed(slopes), (0, window.size - window.d))
+        free, log_free = prior_across(frame, quick_normal((num, window.size), frame, generator))
+        y = by_row(self.aim.y, free).masked_fill(committed[:, None], math.nan)  # They need no other root.
+        line = Line(window.ahead, transition, free, log_free, frame, y)
         noise, log_weight, landed = self._land_some(window, line, particles, generator)
         log_weight = log_weight - log_free
 
@@ -64,7 +65,7 @@ class EarlyLanding(Landing):
         else:
             lands = ~committed
             with torch.no_grad():
-                miss = window.ends(transition, zero) - self._per_particle(num)
+                miss = window.ahead.ends(transition, zero) - by_row(self.aim.y, zero)
                 self.audit.weigh_faint(window.last, slopes, miss, particles, committed, log_weight)
         plan = torch.where(lands[:, None], noise, plan)
         changed = going_on.memory | {
@@ -112,9 +113,9 @@ class EarlyLanding(Landing):
         """How one step would move the values, if it were the window's last."""
         with torch.no_grad():
             if self.window.is_direct and isinstance(transition, Transition):
-                slopes = self.window.direct_slopes(transition).expand(len(noise), -1, -1)
+                slopes = self.aim.ahead.direct_slopes(transition).expand(len(noise), -1, -1)
             else:
-                slopes = self.window.slopes(transition, noise, step)
+                slopes = self.aim.ahead.slopes(transition, noise, step)
         return slopes.masked_fill(~slopes.isfinite(), 0)
 
     def _miss(self, window: Window, line: Line, a: Tensor) -> Tensor:
@@ -133,7 +134,11 @@ class EarlyLanding(Landing):
             transition, noise = window.chain.transition(k, x, groups[rows]), steps[rows, k - window.first]
             x, valid = transition.next(noise), ~self._is_strong(transition, noise)
         rows, x = rows[valid], x[valid]
-        return miss.index_copy(0, rows, window.value(x, groups[rows]) - line.y[rows]) if len(rows) else miss
+        return (
+            miss.index_copy(0, rows, self.aim.ahead.value(x, groups[rows]) - line.y[rows])
+            if len(rows)
+            else miss
+        )
 
     def _is_strong(self, transition: Move, noise: Tensor) -> Tensor:
         if isinstance(transition, Transition) and not transition.sigma.values().any():

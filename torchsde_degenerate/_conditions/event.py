@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
+from .._base.linalg import for_rows
 from .._smc.protocols import Particles
-from .term import Region, Term
+from .observation import Observation
+from .term import Potential, Region, Term
+
+
+class _Met(Potential):
+    def value(self, x: Tensor) -> Tensor:
+        return x  # A label has no slope, so a guide must look at the state itself.
+
+    def score(self, x: Tensor) -> Tensor:
+        g = torch.where(for_rows(self.mask, x), self.reading(x), 0)
+        missed, undefined = (g != for_rows(self.y, x)).any(1, keepdim=True), g.isnan().any(1, keepdim=True)
+        return torch.zeros_like(x[:, :1]).masked_fill(missed, -torch.inf).masked_fill(undefined, torch.nan)
 
 
 class Event(Term):
     is_all_or_nothing = True
 
-    def value(self, x: Tensor, rows: slice) -> Tensor:
-        return x  # A label has no slope, so a guide must look at the state itself.
-
-    def score(self, x: Tensor, rows: slice) -> Tensor:
-        g = super().value(x.flatten(0, 2), rows).unflatten(0, x.shape[:3])
-        g = torch.where(self.mask[rows], g, 0)
-        missed = (g != self.observation.rounded(self.y[rows])).any(3, keepdim=True)
-        undefined = g.isnan().any(3, keepdim=True)
-        return torch.zeros_like(x[..., :1]).masked_fill(missed, -torch.inf).masked_fill(undefined, torch.nan)
+    def __init__(self, observation: Observation, nodes: Sequence[int], y: Tensor, mask: Tensor) -> None:
+        super().__init__(observation, nodes, observation.rounded(y), mask)
+        self.potential = _Met(*self.fields)
 
     def relaxed(self, particles: Particles, bandwidth: float) -> Tensor:
         return -0.5 * self.misses(particles.x, bandwidth * self.observation.scale).sum(1)

@@ -44,12 +44,6 @@ class Given(Product):
         self.goals: list[Goal] = [*terms, *([route] if route else [])]
         super().__init__(self.goals)
 
-    @property
-    def sharp_potential(self) -> Callable[[Tensor], Tensor] | None:
-        """That of the last states, if it can be far from Gaussian and no landing takes the last step."""
-        sharp = (term.log_potential for term in self.terms if isinstance(term, Event | Likelihood))
-        return None if self.landings else next(sharp, None)
-
     def sites(self) -> list[Site]:
         return [site for term in self.terms for site in term.sites()]
 
@@ -219,20 +213,21 @@ class Evidence:
                 planner = Planner(self.chain, observation)
                 windows = planner.plan(targets)
                 units = observation.g.new_zeros(exact.shape)
-                for window, shape in windows:
-                    rows = [target.row for target in window.targets for _ in target.columns]
-                    units[rows, window.columns] = shape.unit
-                unmoved = [target for target in targets if not units[target.row, target.columns].all()]
+                if solved := [
+                    (one.row, j) for window, _ in windows for one in window.targets for j in one.columns
+                ]:
+                    units[tuple(zip(*solved))] = torch.cat([shape.unit for _, shape in windows])
+                known = set(solved)
+                unmoved = [one for one in targets if not all((one.row, j) in known for j in one.columns)]
                 implied = {row: one for row, one in relations.items() if len(one.implied)}
                 self._plans[key] = _Plan(implied, windows, units, planner.too_soon(unmoved))
         return self._plans[key]
 
     def _landing(self, window: Window, shape: Shape, y: Tensor, audit: Audit) -> Landing:
-        window = replace(window, chain=self.chain, observation=self.observed)
-        values = torch.cat([y[target.row][:, target.columns] for target in window.targets], 1)
+        window = Window(self.chain, self.observed, window.first, window.last, window.targets)
         if (early := self.early_steps.get(window.last)) is not None:
-            return EarlyLanding(window, shape, values, audit, early)
-        return Landing(window, shape, values, audit)
+            return EarlyLanding(window, shape, y, audit, early)
+        return Landing(window, shape, y, audit)
 
     def _implied(self, plan: _Plan, y: Tensor) -> tuple[Tensor, Tensor]:
         slack, log_area = torch.zeros_like(y[:, 0]), y.new_zeros(len(y))

@@ -4,21 +4,40 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from .._base.errors import FINER, TooCoarse
+from .._base.linalg import for_rows
+from .._compile.scan import FLAG, Hook, Stages
+from .._compile.state import State
+from .._compile.trees import row_of
 from .._sde.chain import Move
 from .._smc.protocols import Draw, Memory, Particles, StepLaw
+from .._smc.step import System
 from .gaussian import Gaussian
 from .landing import LANDED, Landing
+from .landing_stages import landing_stages
 from .observation import Observation
-from .term import Site
+from .term import Potential, Site
 
 _ROUNDINGS = 32  # Within which a path is on y.
 _GUIDE_WIDTH = 1e-4  # A guide treats an exact value as Gaussian, with this share of one step's spread.
 _MOST_STRAYS = 0.002  # The share of landed paths that may be off y before the landing is in doubt.
+
+
+@dataclass
+class _Hit(Potential):
+    tolerance: Tensor
+    log_area: Tensor
+
+    def is_off(self, x: Tensor) -> Tensor:
+        y, mask, tolerance = (for_rows(one, x) for one in (self.y, self.mask, self.tolerance))
+        return ~((self.reading(x.detach()) - y).abs() <= tolerance) & mask
 
 
 class Exact(Gaussian):
@@ -41,55 +60,70 @@ class Exact(Gaussian):
         too_soon: Mapping[int, int],
     ) -> None:
         super().__init__(observation, nodes, y, mask, torch.zeros_like(slack)[:, None])
-        self.landings = {k: landing for landing in landings for k in landing.steps}
+        self.landings = landings
         solved = mask & (units > 0)[:, None]
         self._site = (
             Gaussian(observation, nodes, y, solved, _GUIDE_WIDTH * units[:, None]) if landings else None
         )
         self._too_soon = too_soon
-        rounding = observation.rounding(self.y)
-        tolerance = _ROUNDINGS * rounding + slack[self.used, None, None]
-        self._tolerance = torch.where(self.mask, tolerance, math.inf)
-        self._log_area = log_area[self.used].tolist()
-        self._solved = (units > 0)[self.used, None, None]
+        tolerance = _ROUNDINGS * observation.rounding(self.y) + slack[self.places, None]
+        self.potential = _Hit(*self.fields, tolerance, log_area[self.places, None])
+        self._solved = (units > 0)[self.places]
 
-    def dictates(self, k: int) -> bool:
-        return k in self.landings
+    @cached_property
+    def dictated(self) -> dict[int, Landing]:
+        return {k: landing for landing in self.landings for k in landing.steps}
 
     def draw(
         self, k: int, particles: Particles, transition: Move, law: StepLaw, generator: torch.Generator | None
     ) -> Draw:
-        return self.landings[k].draw(k, particles, transition, law, generator)
+        return self.dictated[k].draw(k, particles, transition, law, generator)
+
+    def draws(self, system: System) -> Stages:
+        def begin(k: int, state: State) -> None:
+            state[LANDED] = torch.ones_like(state["log_weights"], dtype=torch.bool)
+
+        stages, others = landing_stages(self.landings, system)
+        return [Hook(begin, system.steps[:1]), *stages, self.drawing(system, others)]
+
+    def updates(self, system: System) -> Stages:
+        checking = self.kernel(_checked, on_flag=lambda k, state: self._explain(k, state["x"], state[LANDED]))
+        return [checking, system.weighing(checking.steps)]
 
     def update(
         self, k: int, memory: Memory, transition: Move, x: Tensor, generator: torch.Generator | None
     ) -> tuple[Memory, Tensor | None]:
-        if (rows := self._rows.get(k)) is None:
+        """With no regard to why a path is off y."""
+        if (row := self.row(k)) is None:
             return {}, None
-        off = ~((self.grouped(self.value(x.detach(), rows)) - self.y[rows]).abs() <= self._tolerance[rows])
-        off &= self.mask[rows]
-        log_potential = torch.full_like(x[:, 0], -self._log_area[rows.start])
-        if not off.any():
-            return {}, log_potential
+        return {}, _checked(row_of(self.potential, row), x, x[:, 0].isnan())["log_potential"]
+
+    def _explain(self, k: int, x: Tensor, landed: Tensor) -> None:
+        """Some paths that should be on y are not. Refuse, unless that is rare."""
+        row = cast(int, self.row(k))
+        off, solved = (
+            row_of(self.potential, row).is_off(x).unflatten(0, (self.y.shape[1], -1)),
+            self._solved[row],
+        )
         time = float(self.observation.dynamics.ts[k + 1])
-        if k + 1 in self._too_soon and (off & ~self._solved[rows]).any(3).all(2).any():
+        if k + 1 in self._too_soon and (off & ~solved).any(2).all(1).any():
             raise TooCoarse(
                 f"The exact value at t = {time:.10g} comes too soon after the start for the noise to move "
                 f"it. Give it a small noise_std. {FINER}, with at least {self._too_soon[k + 1]} steps "
                 "between observations."
             )
-        landed = memory.get(LANDED, torch.ones_like(log_potential, dtype=torch.bool))
-        strays = int(((off & self._solved[rows]).any(3).flatten() & landed).sum())
-        off = off.any(3).flatten()
-        if strays > _MOST_STRAYS * int(landed.sum()) or (
-            self._solved[rows].any() and landed.any() and off[landed].all()
-        ):
+        strays = int(((off & solved).any(2).flatten() & landed).sum())
+        if strays > _MOST_STRAYS * int(landed.sum()) or solved.any() and off.any(2).flatten()[landed].all():
             raise ValueError(
                 f"Paths that were steered onto the exact value at t = {time:.10g} end off it: noise moves a "
                 "coordinate of observe that it did not move on the trial paths. If the SDE or observe has "
                 "changed, fit again. Otherwise pass this y to fit, or give it a small noise_std."
             )
-        return {}, log_potential.masked_fill(off, -math.inf)
 
     def sites(self) -> list[Site]:
         return [] if self._site is None else [self._site]
+
+
+def _checked(potential: _Hit, x: Tensor, has_landed: Tensor) -> dict[str, Tensor]:
+    is_off = potential.is_off(x).any(1)
+    return {"log_potential": torch.where(is_off, -math.inf, -potential.log_area), FLAG: is_off & has_landed}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,12 +12,35 @@ from torch.distributions import Distribution, Independent, LowRankMultivariateNo
 
 from .._base.densities import log_density
 from .._base.guarding import guarded
-from .._sde.context import by_row
+from .._compile.trees import Grouped
+from .._sde.calls import Call
 from .measurement import Measurement
 from .observation import Observation
-from .term import Term
+from .term import Potential, Term
 
 _JointNormal = MultivariateNormal | LowRankMultivariateNormal
+
+
+@dataclass
+class _Scored(Potential):
+    """`density` takes the `columns` of G, y, the mask and the `covariates`. It may read the random effects."""
+
+    density: Call
+    covariates: tuple[Grouped, ...]
+    columns: tuple[int, int]
+    reads_effects: bool
+    factors: bool
+
+    def value(self, x: Tensor) -> Tensor:
+        g = self.reading(x)[:, slice(*self.columns)]
+        return torch.cat([g, x[:, self.reading.size :]], 1) if self.reads_effects else g
+
+    def score(self, g: Tensor) -> Tensor:
+        values, z = g.tensor_split([self.columns[1] - self.columns[0]], 1)
+        (scores,) = self.density(
+            values, self.y, self.mask, *self.covariates, z=z if self.reads_effects else None
+        )
+        return scores.to(g.dtype) if self.factors else scores.to(g.dtype).sum(1, keepdim=True)
 
 
 class Likelihood(Term):
@@ -32,40 +56,31 @@ class Likelihood(Term):
     ) -> None:
         super().__init__(observation, nodes, y, mask)
         self.measurement, self._safe = measurement, observation.g[:1, measurement.columns]
-        self._reads_effects = observation.context.dependence("likelihood").on_effects
         # A gap is filled with a value that was seen, so that its unused score has a finite gradient.
         seen = y.flatten(0, 1).nanmedian(0).values
         self._filled = torch.where(self.mask, self.y, torch.where(seen.isnan(), 0, seen))
-        self._has_gaps = not self.mask.all()
 
         law = self._law(self._safe, *self._covariates(None, self.places[:1], self._safe))
         size = math.prod(law.event_shape)
-        seen = self.mask.unflatten(3, (-1, size))
-        self._is_partial = bool((seen.any(4) & ~seen.all(4)).any())
+        seen = self.mask.unflatten(2, (-1, size))
+        self._is_partial = bool((seen.any(3) & ~seen.all(3)).any())
         if self._is_partial and not (isinstance(law, _JointNormal) and size == y.shape[2]):
             raise ValueError(
                 f"Some times lack only part of y, but a {type(law).__name__} scores {size} values jointly. "
                 "Leave those times out whole, or give a likelihood with one factor for each value."
             )
-        self._factors = not self._reads_effects and self._is_separable()
-
-    def value(self, x: Tensor, rows: slice) -> Tensor:
-        """Its columns of G, and after them any random effects that the likelihood reads."""
-        g = super().value(x, rows)[:, self.measurement.columns]
-        return torch.cat([g, self.observation.dynamics.parted(x)[1]], 1) if self._reads_effects else g
-
-    def score(self, g: Tensor, rows: slice) -> Tensor:
-        (values, z), (groups, places) = (
-            g.flatten(0, 2).tensor_split([self._safe.shape[1]], 1),
-            self.blocks(rows),
+        context, key = observation.context, (id(measurement.function), measurement.column, measurement.dtype)
+        reads_effects = context.dependence("likelihood").on_effects
+        self.potential = _Scored(
+            self.fields[0],
+            self._filled,
+            self.mask,
+            Call(context, "likelihood", self._log_densities, (key, self._is_partial), self._safe),
+            tuple(context.datum_tables(measurement.covariates, self.places)),
+            measurement.columns.indices(observation.g.shape[1])[:2],
+            reads_effects,
+            not reads_effects and self._is_separable(),
         )
-        data = [by_row(table[rows].flatten(0, 2), values) for table in (self._filled, self.mask)]
-        arguments = [values, *data, *self._covariates(groups, places, values)]
-        (scores,) = self.observation.context.guarded_call(
-            "likelihood", self._log_densities, arguments, self._safe, groups, z
-        )
-        scores = scores.to(g.dtype).unflatten(0, g.shape[:3])
-        return scores if self._factors else scores.sum(3, keepdim=True)
 
     def _covariates(self, groups: Tensor | None, places: Tensor, like: Tensor) -> list[Tensor]:
         return self.observation.context.datum(self.measurement.covariates, groups, places, like)
@@ -78,13 +93,12 @@ class Likelihood(Term):
 
     def _log_densities(self, g: Tensor, y: Tensor, seen: Tensor, *covariates: Tensor) -> list[Tensor]:
         """One column for each factor of the law."""
-        law, y = self._law(g, *covariates), y.to(self.measurement.dtype)
+        covariates = tuple(one.expand(len(g), *one.shape[1:]) for one in covariates)
+        law, y = self._law(g, *covariates), y.to(self.measurement.dtype).expand(len(g), -1)
         if isinstance(law, _JointNormal) and self._is_partial:
             return [_marginal(law, y, seen.to(y))]
         scores = log_density(law, y.reshape(law.batch_shape + law.event_shape)).reshape(len(g), -1)
-        return [
-            torch.where(seen[:, :: y.shape[1] // scores.shape[1]], scores, 0) if self._has_gaps else scores
-        ]
+        return [torch.where(seen[:, :: y.shape[1] // scores.shape[1]], scores, 0)]
 
     def _is_separable(self) -> bool:
         """Whether factor j depends on column j of G alone."""
@@ -93,9 +107,7 @@ class Likelihood(Term):
             return False  # Its one sum has the same shape.
 
         def log_densities(g: Tensor) -> Tensor:
-            y = self._filled[0, 0].expand(len(g), -1)
-            covariates = (one.expand(len(g), *one.shape[1:]) for one in first)
-            return self._log_densities(g, y, torch.ones_like(y, dtype=torch.bool), *covariates)[0]
+            return self._log_densities(g, self._filled[0, :1], torch.ones_like(self.mask[0, :1]), *first)[0]
 
         def scores(g: Tensor) -> Tensor:
             return guarded(log_densities, g, self._safe)[0]

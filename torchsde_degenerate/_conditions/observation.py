@@ -10,6 +10,7 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,9 +21,12 @@ from .._base.calculus import jacobian, magnitude, spread, zeroed
 from .._base.densities import log_density
 from .._base.guarding import guarded, guarded_values
 from .._base.inputs import as_data, check_real
+from .._base.linalg import by_row
 from .._base.naming import keywords
 from .._base.random import draw_seed, normal, seeded
-from .._sde.context import Context, Probe, by_row
+from .._compile.trees import Leaf
+from .._sde.calls import Call
+from .._sde.context import Context, Probe
 from .._sde.dynamics import Dynamics
 from .measurement import NOISE, Likelihoods, Measurement, as_noise, measurements, with_normals
 
@@ -35,6 +39,19 @@ class Pool(NamedTuple):
 
     states: Tensor
     usual: int
+
+
+@dataclass
+class Reading:
+    """G at one datum, for states whose first `size` coordinates are the SDE's."""
+
+    observe: Call
+    covariates: tuple[Leaf, ...]
+    size: int
+
+    def __call__(self, x: Tensor, groups: Tensor | None = None) -> Tensor:
+        states, z = x.tensor_split([self.size], 1)
+        return self.observe(states, *self.covariates, groups=groups, z=z)[0].to(x.dtype).expand(len(x), -1)
 
 
 def call_observe(observe: Callable[[Tensor], Any], states: Tensor, name: str = "observe") -> Tensor:
@@ -129,10 +146,19 @@ class Observation:
 
         Its blocks of rows are in those `groups`, and at those `places` among the observed nodes.
         """
-        states, z = self.dynamics.parted(x)
-        rows = [states, *self.context.datum(self.covariates, groups, places, x)]
-        (g,) = self.context.guarded_call("observe", self._listed, rows, self._safe, groups, z)
-        return g.to(x.dtype).expand(len(x), -1)
+        return self._reading(self.context.datum(self.covariates, groups, places, x))(x, groups)
+
+    def reading(self, places: Tensor) -> Reading:
+        """As a kernel's tables, with a row for each of those places among the observed nodes."""
+        return self._reading(self.context.datum_tables(self.covariates, places))
+
+    def _reading(self, covariates: Sequence[Leaf]) -> Reading:
+        key = id(self.observe), self.dynamics.key, self.is_precise, *self.covariates
+        return Reading(
+            Call(self.context, "observe", self._listed, key, self._safe),
+            tuple(covariates),
+            self.dynamics.size,
+        )
 
     def noise(self, times: int | None = None) -> Tensor:
         return as_noise(self.noise_std, self.g, times)
@@ -209,6 +235,7 @@ class Observation:
 
     def _call(self, x: Tensor, *covariates: Tensor) -> Tensor:
         states = self.dynamics.shaped(x.double()) if self.is_precise else self.dynamics.shown(x)
+        covariates = tuple(one.expand(len(x), *one.shape[1:]) for one in covariates)
         observe = partial(self.observe, **dict(zip(self.covariates, covariates)))
         return call_observe(observe, states, "log_ratio" if self.tilt else "observe")
 

@@ -48,8 +48,12 @@ class Planner:
         self.usual = states[: usual : math.ceil(usual / count)]
         self.states = torch.cat([self.usual, far])
         self._probes = self.states[:0]
-        self._signatures: dict[int, tuple[int, bool]] = {}
+        self._signatures: dict[Any, tuple[int, bool]] = {}
         self._kinds: dict[Any, int] = {}
+        # Unless the SDE reads the time or is changed, steps of about the same lengths are the same step.
+        lengths = chain.steps().lengths.values[..., :2].flatten(1).log2().mul(4).round().numpy(force=True)
+        is_own = chain.is_changed | chain.dynamics.reads_time
+        self._keys = [k if own else row.tobytes() for k, (own, row) in enumerate(zip(is_own, lengths))]
         self._known: dict[Any, Any] = {}
 
     def plan(self, targets: Sequence[Target]) -> list[tuple[Window, Shape]]:
@@ -154,13 +158,13 @@ class Planner:
         """A number for steps of about the same length, noise and couplings as k, and whether it has noise."""
         if k == START:
             return START, True
-        if k not in self._signatures:
+        if (key := self._keys[k]) not in self._signatures:
             values = self.chain.at(k, self.states)[1].values().abs().flatten(1)
             sizes = values.masked_fill(~values.isfinite(), 0).amax(0)
             octaves = _octaves(sizes[:: math.ceil(len(sizes) / 256)])
             kind = round(math.log2(self.chain.dynamics.hs[k])), octaves, self._couplings(k)
-            self._signatures[k] = self._kinds.setdefault(kind, len(self._kinds)), bool(sizes.any())
-        return self._signatures[k]
+            self._signatures[key] = self._kinds.setdefault(kind, len(self._kinds)), bool(sizes.any())
+        return self._signatures[key]
 
     def _couplings(self, k: int) -> bytes:
         """How each coordinate drives each other one. That decides when noise reaches a value."""
@@ -173,7 +177,7 @@ class Planner:
         """The first step, the values, their slopes, and how finely they resolve, on the trial states."""
         observation, transition = self.observation, self.chain.move(window.first, self.states)
         zero = self.states.new_zeros(len(self.states), window.size)
-        values, slopes = window.ends(transition, zero), window.slopes(transition, zero, step)
+        values, slopes = window.ahead.ends(transition, zero), window.ahead.slopes(transition, zero, step)
         slopes = slopes.masked_fill(~slopes.isfinite() | ~values.isfinite()[..., None], 0)
         size = torch.fmax(observation.size[window.columns], values.abs()).clamp_min(1e-300)
         finer = observation.is_precise and observation.eps > torch.finfo(size.dtype).eps
@@ -210,7 +214,7 @@ class Planner:
         """Whether moving further along a value's slope ever takes it back."""
         along = slopes / slopes.norm(dim=2, keepdim=True).clamp_min(1e-300)
         for j, direction in enumerate(along.unbind(1)[:_MOST_PROBED]):
-            levels = torch.stack([window.ends(transition, sds * direction)[:, j] for sds in _FOLD_SDS])
+            levels = torch.stack([window.ahead.ends(transition, sds * direction)[:, j] for sds in _FOLD_SDS])
             if (levels.diff(dim=0) < -1e-3 * slopes[:, j].norm(dim=1)).any():
                 return True
         return False
@@ -220,7 +224,7 @@ class Planner:
     ) -> bool:
         noise = 3 * normal((len(values), window.size), values, torch.Generator().manual_seed(0))
         change = (slopes @ noise[..., None])[..., 0]
-        error = (window.ends(transition, noise) - values - change).abs()
+        error = (window.ahead.ends(transition, noise) - values - change).abs()
         allowed = 100 * resolution * math.sqrt(window.size) + 1e-4 * slopes.norm(dim=2)
         return bool((error <= allowed)[: len(self.usual)].all() and not (error > allowed).any())
 

@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
 
+from .._compile.scan import Stages
 from .._sde.chain import Move
-from .._smc.protocols import Condition, Draw, Memory, Particles, StepLaw
+from .._smc.protocols import Condition, Memory
+from .._smc.step import System
 
 
 class Product(Condition[Move]):
     def __init__(self, parts: Sequence[Condition]) -> None:
         self.parts = parts
 
-    def dictates(self, k: int) -> bool:
-        return any(part.dictates(k) for part in self.parts)
+    @property
+    def dictated(self) -> Collection[int]:
+        return {k for part in self.parts for k in part.dictated}
 
-    def draw(
-        self, k: int, particles: Particles, transition: Move, law: StepLaw, generator: torch.Generator | None
-    ) -> Draw:
-        for part in self.parts:
-            if part.dictates(k):
-                return part.draw(k, particles, transition, law, generator)
-        return law.sample(generator)
+    def draws(self, system: System) -> Stages:
+        return [stage for part in self.parts for stage in part.draws(system)]
+
+    def updates(self, system: System) -> Stages:
+        return [stage for part in self.parts for stage in part.updates(system)]
 
     def update(
         self, k: int, memory: Memory, transition: Move, x: Tensor, generator: torch.Generator | None

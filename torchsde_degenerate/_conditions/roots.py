@@ -10,17 +10,23 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._base.errors import FINER, TooCoarse
 from .._base.limits import CALL_VALUES
-from .._base.linalg import inverse_and_logdet, matvec
+from .._base.linalg import by_row, for_rows, identity_like, inverse_and_logdet, matvec
 from .._base.random import choose, normal, uniform
+from .._compile.scan import FLAG, Kernel, Scan
+from .._compile.state import State
+from .._compile.trees import fixed
 
-RowFunction = Callable[[Tensor, Tensor], Tensor]  # Of the particles' indices `(R,)`, and points `(R, k)`.
+RowFunction = Callable[
+    [Tensor, Tensor], Tensor
+]  # Of the particles' indices, and equal runs of points for each.
 
 _START_SD = 2.2  # Wider than the standard normal that weighs the roots.
 _SPARSE_START_SD = 4.5  # Where a start must itself fall as far out as the root, or be dropped.
@@ -44,15 +50,111 @@ class Roots(NamedTuple):
     sign: Tensor  # Of their determinant, which tells the two sides of a fold apart.
 
 
+class Limits(NamedTuple):
+    unit: Tensor  # The usual slope of each of the k values, `(1, k)`.
+    rounding: Tensor  # The miss `(N, k)` that rounding may explain,
+    enough: Tensor  # and that which needs no further step.
+    delta: Tensor  # The step of finite differences, `(1, 1)`.
+
+    def select(self, rows: Tensor) -> Limits:
+        return self._replace(rounding=self.rounding[rows], enough=self.enough[rows])
+
+
+class _Search(NamedTuple):
+    """Where Newton's method stands, from one start. It has `found` a root, or `is_going`, or has failed."""
+
+    a: Tensor
+    miss: Tensor
+    slopes: Tensor
+    step: Tensor
+    share: Tensor  # Of that step, which is tried next.
+    longest: Tensor
+    best: Tensor  # The size of the miss.
+    failures: Tensor
+    found: Tensor
+    is_going: Tensor
+
+    @classmethod
+    def at(cls, a: Tensor) -> _Search:
+        zero, one = torch.zeros_like(a), torch.ones_like(a[:, 0])
+        slopes = a.new_zeros(*a.shape, a.shape[1])
+        return cls(
+            a,
+            zero + math.inf,
+            slopes,
+            zero,
+            one,
+            _LONGEST_STEP * one,
+            math.inf * one,
+            0 * one,
+            one < 0,
+            one > 0,
+        )
+
+    def improved(self, miss: Callable[[Tensor], Tensor], limits: Limits, is_traced: bool) -> _Search:
+        """A step is kept only if it brings the miss down."""
+        unit, rounding, enough, _ = (for_rows(one, self.a) for one in limits)
+        trial = torch.addcmul(self.a, self.step, self.share[:, None])
+        new_miss, new_slopes = _linearised(miss, trial, limits, is_traced)
+        size = (new_miss / unit).norm(dim=1)
+        better = self.is_going & (size < self.best)
+        a, missed = (torch.where(better[:, None], *pair) for pair in ((trial, self.a), (new_miss, self.miss)))
+        slopes = torch.where(better[:, None, None], new_slopes, self.slopes)
+        step = -matvec(inverse_and_logdet(slopes)[0], missed)
+        length, failures = step.norm(dim=1), self.failures + ~better
+        stalled = (~better | (length < 1e-12)) & (missed.abs() <= rounding).all(1)
+        found = self.found | self.is_going & ((missed.abs() <= enough).all(1) | stalled) & (
+            length < _SHORT_STEP
+        )
+        retreat = torch.where(better, failures.clamp_max(1), failures.clamp_max(len(_RETREATS) - 1))
+        share = a.new_tensor(_RETREATS)[retreat.long()] * (self.longest / length).clamp_max(1)
+        is_going = self.is_going & ~found & length.isfinite() & (failures < len(_RETREATS))
+        best = torch.where(better, size, self.best)
+        return _Search(a, missed, slopes, step, share, 2 * self.longest, best, failures, found, is_going)
+
+
+def _improved(line: Any, limits: Limits, search: _Search) -> dict[str, Any]:
+    search = search.improved(line.miss, limits, True)
+    return {"search": search, FLAG: search.is_going}
+
+
+def _linearised(
+    miss: Callable[[Tensor], Tensor], a: Tensor, limits: Limits, is_traced: bool
+) -> tuple[Tensor, Tensor]:
+    """The miss and its slopes. Beside a jump, a kink or an edge, they are taken on the smooth side."""
+    k, shifts = a.shape[1], limits.delta * identity_like(a)
+
+    def at(*offsets: Tensor) -> Tensor:
+        return miss((a[:, None] + torch.cat(offsets)).flatten(0, 1)).view(len(a), -1, k)
+
+    def size(change: Tensor) -> Tensor:
+        return (change / limits.unit).norm(dim=2, keepdim=True)
+
+    here, above, below = at(0 * shifts[:1], shifts, -shifts).split([1, k, k], 1)
+    up, down = above - here, here - below
+    up_size, down_size, bend = size(up), size(down), size(up - down)
+    slopes = torch.where(~(up_size < _JUMP * down_size) & ~down_size.isnan(), down, (up + down) / 2)
+    slopes = torch.where(~(down_size < _JUMP * up_size) & ~up_size.isnan(), up, slopes)
+    is_bent = bend > _KINKED * (up_size + down_size)
+    if (
+        is_traced or is_bent.any()
+    ):  # A smooth fold bends as much beyond the stencil. Beside a kink, one side is straight.
+        beyond, before = at(2 * shifts, -2 * shifts).chunk(2, 1)
+        upper, lower = (
+            size(one).nan_to_num(math.inf) for one in (beyond - above - up, below - before - down)
+        )
+        is_kink = is_bent & (_JUMP * torch.minimum(upper, lower) < bend)
+        slopes = torch.where(is_kink, torch.where(upper <= lower, up, down), slopes)
+    return here[:, 0], slopes.mT / limits.delta
+
+
 @dataclass
 class Solver:
     """Solves `miss` = 0 for each particle. `miss` is NaN where no root may lie.
 
     Attributes:
-        log_prior: The log density that weighs a point.
-        unit: The usual slope of each of the k values.
-        rounding, enough: `(N, k)`, the miss that rounding may explain, and that which needs no further step.
-        delta: The step of finite differences.
+        line: For some particles, what has that `miss` in a kernel, if it can be compiled.
+        log_prior: The log density that weighs a point, for equal runs of them for each particle.
         radius: Roots closer than this, on the same side of a fold, are one.
         starts: The number of random starts in a search.
         width: The number of values that one evaluation of one row takes.
@@ -60,11 +162,9 @@ class Solver:
     """
 
     miss: RowFunction
-    log_prior: RowFunction
-    unit: Tensor
-    rounding: Tensor
-    enough: Tensor
-    delta: float
+    line: Callable[[Tensor], Any] | None
+    log_prior: Callable[[Tensor], Tensor]
+    limits: Limits
     radius: float
     starts: int
     width: int
@@ -73,10 +173,10 @@ class Solver:
 
     def draw(self) -> tuple[Tensor, Tensor]:
         """One root `(N, k)` for each particle, and the log of an unbiased Σ_roots prior / |det slopes|."""
-        rows = torch.arange(len(self.enough), device=self.unit.device)
+        rows = torch.arange(len(self.limits.enough), device=self.limits.unit.device)
         roots = self._search(rows, from_zero=True)
         count = roots.a.shape[1]
-        log_priors = self.log_prior(rows.repeat_interleave(count), roots.a.flatten(0, 1)).view(-1, count)
+        log_priors = self.log_prior(roots.a.flatten(0, 1)).view(-1, count)
         weights = log_priors - roots.logdet
         weights = weights.masked_fill(~weights.isfinite(), -math.inf)
         for j in range(1, count):
@@ -109,7 +209,9 @@ class Solver:
         """How many searches it took to find each root again, and the rows for which none did."""
         tries, left, done = a.new_zeros(len(rows)), torch.arange(len(rows), device=rows.device), 0
         while len(left) and done < _MOST_RETRIES:
-            batch = min(3 * done + 3 if len(left) < len(self.enough) / 4 else done + 1, _MOST_RETRIES - done)
+            batch = min(
+                3 * done + 3 if len(left) < len(self.limits.enough) / 4 else done + 1, _MOST_RETRIES - done
+            )
             again = left.repeat_interleave(batch)
             hits = self._holds(self._search(rows[again]), a[again], sign[again]).view(-1, batch)
             tries[left] += (hits.cumsum(1) == 0).sum(1) + hits.any(1)
@@ -122,76 +224,50 @@ class Solver:
 
     def _search(self, rows: Tensor, from_zero: bool = False) -> Roots:
         """`(rows, starts, ...)`. The random starts are stratified along the first axis."""
-        k, unit, generator = len(self.unit), self.unit, self.generator
+        k, unit, generator = self.limits.unit.shape[1], self.limits.unit, self.generator
         count = self.starts
         starts = normal((len(rows), count, k), unit, generator)
         strata = torch.arange(count, device=unit.device) + uniform((len(rows), count), unit, generator)
         starts[..., 0] = torch.special.ndtri((strata / count).clamp(1e-12, 1 - 1e-12))
         starts *= _SPARSE_START_SD if self.is_sparse else _START_SD
         starts = torch.cat([torch.zeros_like(starts[:, : int(from_zero)]), starts], 1)
-        chunk = max(1, CALL_VALUES // ((2 * k + 1) * self.width))
-        pieces = zip(rows.repeat_interleave(starts.shape[1]).split(chunk), starts.flatten(0, 1).split(chunk))
-        columns = zip(*(self._newton(*piece) for piece in pieces))
-        return Roots(*(torch.cat(column).unflatten(0, starts.shape[:2]) for column in columns))
+        chunk = max(1, CALL_VALUES // ((2 * k + 1) * self.width * starts.shape[1]))
+        searches = [
+            self._newton(own, some.flatten(0, 1)) for own, some in zip(rows.split(chunk), starts.split(chunk))
+        ]
+        found = searches[0] if len(searches) == 1 else _Search(*map(torch.cat, zip(*searches)))
+        sign, logdet = found.slopes.slogdet() if k > 1 else (found.slopes.sign(), found.slopes.abs().log())
+        columns = (
+            found.a,
+            found.a + found.step,
+            torch.where(found.found, logdet.flatten(), math.nan),
+            sign.flatten(),
+        )
+        return Roots(*(one.unflatten(0, starts.shape[:2]) for one in columns))
 
-    def _newton(self, rows: Tensor, a: Tensor) -> Roots:
-        """A step is kept only if it brings the miss down."""
-        result = Roots(a.clone(), a.clone(), torch.full_like(a[:, 0], math.nan), torch.zeros_like(a[:, 0]))
-        todo, retreats = torch.arange(len(a), device=a.device), a.new_tensor(_RETREATS)
-        if self.is_sparse:
-            todo = todo[self.miss(rows, a).isfinite().all(1)]
-            rows, a = rows[todo], a[todo]
+    def _newton(self, rows: Tensor, a: Tensor) -> _Search:
+        """From the starts `a`, which are in equal runs for the particles in `rows`."""
+        result = _Search.at(a)
+        if self.line is not None:
+            tables = fixed({"line": self.line(rows), "limits": self.limits.select(rows)})
+            kernel, state = (
+                Kernel(_improved, [0], tables, repeats=_MOST_ITERATIONS),
+                State(len(a), a.device, search=result),
+            )
+            return Scan([kernel], state, [0], is_hot=True).run()["search"]
+        # In torch, the searches that have ended are dropped.
+        rows, todo, result = (
+            by_row(rows, a),
+            torch.arange(len(a), device=a.device),
+            _Search(*(one.clone() for one in result)),
+        )
+        todo = todo[self.miss(rows, a).isfinite().all(1)] if self.is_sparse else todo
+        for _ in range(_MOST_ITERATIONS):
             if not len(todo):
-                return result
-        step, failures = torch.zeros_like(a), torch.zeros_like(todo)
-        best, miss = torch.full_like(a[:, 0], math.inf), a + math.inf
-        slopes, share = a.new_zeros(*a.shape, a.shape[1]), torch.ones_like(best)
-        for iteration in range(_MOST_ITERATIONS):
-            trial = torch.addcmul(a, step, share[:, None])
-            new_miss, new_slopes = self._linearise(rows, trial)
-            size = (new_miss / self.unit).norm(dim=1)
-            better = size < best
-            a, miss = (torch.where(better[:, None], *pair) for pair in ((trial, a), (new_miss, miss)))
-            best = torch.where(better, size, best)
-            slopes = torch.where(better[:, None, None], new_slopes, slopes)
-            inverse, logdet = inverse_and_logdet(slopes)
-            step = -matvec(inverse, miss)
-            length = step.norm(dim=1)
-            settled = (miss.abs() <= self.enough[rows]).all(1)
-            stalled = (~better | (length < 1e-12)) & (miss.abs() <= self.rounding[rows]).all(1)
-            done = (settled | stalled) & (length < _SHORT_STEP)
-            if done.any():
-                solved = todo[done]
-                result.a[solved], result.logdet[solved] = a[done], logdet[done]
-                result.limit[solved], result.sign[solved] = (a + step)[done], slopes[done].det().sign()
-            failures = failures + ~better
-            retreat = torch.where(better, failures.clamp_max(1), failures.clamp_max(len(retreats) - 1))
-            share = retreats[retreat] * (_LONGEST_STEP * 2**iteration / length).clamp_max(1)
-            going = (~done & length.isfinite() & (failures < len(retreats))).nonzero()[:, 0]
-            if not len(going):
                 break
-            state = todo, rows, a, miss, slopes, step, share, best, failures
-            todo, rows, a, miss, slopes, step, share, best, failures = (part[going] for part in state)
+            own = _Search(*(one[todo] for one in result))
+            own = own.improved(partial(self.miss, rows[todo]), self.limits.select(rows[todo]), False)
+            for table, values in zip(result, own):
+                table[todo] = values
+            todo = todo[own.is_going]
         return result
-
-    def _linearise(self, rows: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
-        """The miss and its slopes. Beside a jump, a kink or an edge, they are taken on the smooth side."""
-        num, k = a.shape
-        shifts = self.delta * torch.eye(k, dtype=a.dtype, device=a.device)[:, None]
-        points = torch.cat([a[None], a + shifts, a - shifts]).flatten(0, 1)
-        here, above, below = self.miss(rows.repeat(2 * k + 1), points).view(-1, num, k).split([1, k, k])
-        up, down = above - here, here - below
-        up_size, down_size = ((side / self.unit).norm(dim=2, keepdim=True) for side in (up, down))
-        slopes = torch.where(~(up_size < _JUMP * down_size) & ~down_size.isnan(), down, (up + down) / 2)
-        slopes = torch.where(~(down_size < _JUMP * up_size) & ~up_size.isnan(), up, slopes)
-        bend = ((up - down) / self.unit).norm(dim=2)
-        axes, near = (bend > _KINKED * (up_size + down_size)[..., 0]).nonzero().unbind(1)
-        if len(near):  # A smooth fold bends as much beyond the stencil. Beside a kink, one side is straight.
-            further = torch.cat([a[near] + 2 * shifts[axes, 0], a[near] - 2 * shifts[axes, 0]])
-            beyond, before = self.miss(rows[near].repeat(2), further).chunk(2)
-            at = axes, near
-            outer = torch.stack([beyond - above[at] - up[at], below[at] - before - down[at]])
-            least, side = (outer / self.unit).norm(dim=2).nan_to_num(math.inf).min(0)
-            straighter = torch.where(side[:, None] == 0, up[at], down[at])
-            slopes[at] = torch.where((_JUMP * least < bend[at])[:, None], straighter, slopes[at])
-        return here[0], slopes.permute(1, 2, 0) / self.delta

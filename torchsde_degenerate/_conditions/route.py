@@ -18,8 +18,11 @@ from torch import Tensor
 
 from .._base.guarding import guarded_values
 from .._base.random import uniform
-from .._sde.chain import START, Chain, Move, Transition
+from .._compile.scan import Kernel, Stages
+from .._sde.chain import START, Chain, Move
+from .._sde.transitions import Transition
 from .._smc.protocols import Condition, Memory, Particles
+from .._smc.step import System
 from .crossing import Pieces, find_barrier, slopes
 from .observation import call_observe
 from .term import Goal, Region
@@ -102,6 +105,10 @@ class Route(Goal):
     stay: Level | None
     toward: Level | None
     is_all_or_nothing = True
+
+    def updates(self, system: System) -> Stages:
+        ends, K = range(START, self.chain.dynamics.K, self.stages), self.chain.dynamics.K
+        return [Kernel(_begun, range(0, K, self.stages)), self.updating(system, ends)]
 
     def update(
         self, k: int, memory: Memory, transition: Move, x: Tensor, generator: torch.Generator | None
@@ -207,11 +214,18 @@ class Route(Goal):
         return memory[REACHED_AT] == math.inf
 
 
+def _begun(before: Tensor) -> dict[str, Tensor]:
+    return {_PANEL_START: before}
+
+
 @dataclass
 class _Watcher(Condition[Move]):
     """Does not look between the grid's times, which is enough for a search."""
 
     route: Route
+
+    def updates(self, system: System) -> Stages:
+        return [self.updating(system, range(START, self.route.chain.dynamics.K, self.route.stages))]
 
     def update(
         self, k: int, memory: Memory, transition: Move, x: Tensor, generator: torch.Generator | None

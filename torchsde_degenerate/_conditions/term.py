@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from .._base.linalg import row_sums
+from .._compile.scan import Kernel, Stages
+from .._compile.trees import row_of
+from .._sde.calls import side_by_side
 from .._sde.chain import Move
 from .._smc.protocols import Condition, Memory, Particles
-from .observation import Observation
+from .._smc.step import System
+from .observation import Observation, Reading
 
 _NARROW_BANDWIDTH = 0.3  # A bandwidth that widens a likelihood by only a few percent.
 
@@ -54,58 +62,83 @@ class Goal(Condition[Move]):
         return []
 
 
-class Site(Protocol):
-    """Potentials at the grid points `nodes`, in the form that a Gaussian guide approximates."""
+@dataclass
+class Potential:
+    """The score of one datum, as a kernel's tables or one row of them. `y` is zero outside the `mask`."""
 
-    @property
-    def nodes(self) -> Sequence[int]: ...
+    reading: Reading
+    y: Tensor
+    mask: Tensor
 
-    def value(self, x: Tensor, rows: slice) -> Tensor:
-        """The values `(N, p)` on which the potentials depend, for states ordered by row and group."""
+    def __call__(self, x: Tensor) -> Tensor:
+        return row_sums(self.score(self.value(x)))
+
+    def value(self, x: Tensor) -> Tensor:
+        """The values `(N, p)` on which it depends."""
+        return self.reading(x)
+
+    def score(self, g: Tensor) -> Tensor:
+        """Log potentials of the shape of those, or `(N, 1)` if they do not factor."""
+        raise NotImplementedError
 
     def gaussian(self) -> tuple[Tensor, Tensor] | None:
-        """Their centres and precisions `(nodes, B, p)`, if they are Gaussian in those values."""
+        """The centres and precisions, if it is Gaussian in those values."""
+        return None
 
-    def score(self, g: Tensor, rows: slice) -> Tensor:
-        """For `g` `(rows, B, N, p)`: log potentials of that shape, or `(..., 1)` if they do not factor."""
+
+class Site(Protocol):
+    """Potentials at the grid points `nodes`, which a Gaussian guide approximates."""
+
+    nodes: Sequence[int]
+    potential: Potential
+
+    def together(self) -> Potential: ...
 
 
 class Term(Goal):
-    """Scores G at the grid points `nodes` against `y` `(nodes, B, k)`, where `mask` holds."""
+    """Scores G at the grid points `nodes` against `y` `(nodes, B, k)`, where `mask` holds.
+
+    A subclass sets `potential`, from the `fields` that all have. It has a row for each node with a datum.
+    """
+
+    potential: Potential
 
     def __init__(self, observation: Observation, nodes: Sequence[int], y: Tensor, mask: Tensor) -> None:
         used = mask.flatten(1).any(1)
-        self.observation, self.used, self.places = observation, used, used.nonzero()[:, 0]
-        self.nodes = [node for node, kept in zip(nodes, used.tolist()) if kept]
-        self.y, self.mask = torch.where(mask, y, 0)[used, :, None], mask[used, :, None]
-        self._rows = {node - 1: slice(row, row + 1) for row, node in enumerate(self.nodes)}
+        self.observation, self.places = observation, used.nonzero()[:, 0]
+        self.nodes: Sequence[int] = [node for node, kept in zip(nodes, used.tolist()) if kept]
+        self.y, self.mask = torch.where(mask, y, 0)[self.places], mask[self.places]
+        self.fields = observation.reading(self.places), self.y, self.mask
+
+    def row(self, k: int) -> int | None:
+        """That of the datum on which step k ends, if any."""
+        place = bisect.bisect_left(self.nodes, k + 1)
+        return place if place < len(self.nodes) and self.nodes[place] == k + 1 else None
+
+    def kernel(self, function: Callable[..., Any], **options: Any) -> Kernel:
+        """It takes `potential`, at each step that ends on a datum."""
+        return Kernel(
+            function,
+            np.array(self.nodes) - 1,
+            {"potential": self.potential},
+            range(len(self.nodes)),
+            **options,
+        )
+
+    def updates(self, system: System) -> Stages:
+        return [scoring := self.kernel(_scored), system.weighing(scoring.steps)]
 
     def update(
         self, k: int, memory: Memory, transition: Move, x: Tensor, generator: torch.Generator | None
     ) -> tuple[Memory, Tensor | None]:
-        return {}, self.log_potential(x, self._rows[k]) if k in self._rows else None
+        return {}, None if (row := self.row(k)) is None else self.log_potential(x, row)
 
-    def log_potential(self, x: Tensor, rows: slice = slice(-1, None)) -> Tensor:
-        return self.score(self.grouped(self.value(x, rows)), rows).sum(3).flatten()
+    def log_potential(self, x: Tensor, row: int = -1) -> Tensor:
+        return row_of(self.potential, row)(x)
 
-    def grouped(self, g: Tensor) -> Tensor:
-        return g.reshape(1, self.y.shape[1], -1, g.shape[1])
-
-    def blocks(self, rows: slice) -> tuple[Tensor | None, Tensor]:
-        """The groups and places, as `Observation.value` takes them, of states ordered by `rows` and group."""
-        places, size = self.places[rows], self.observation.context.size
-        if len(places) == 1 or size == 1:
-            return None, places
-        return torch.arange(size, device=places.device).repeat(len(places)), places
-
-    def value(self, x: Tensor, rows: slice) -> Tensor:
-        return self.observation.value(x, *self.blocks(rows))
-
-    def gaussian(self) -> tuple[Tensor, Tensor] | None:
-        return None
-
-    def score(self, g: Tensor, rows: slice) -> Tensor:
-        raise NotImplementedError
+    def together(self) -> Potential:
+        """For states that are ordered by node and then by group."""
+        return side_by_side(self.potential, slice(None), *self.y.shape[:2])
 
     def sites(self) -> list[Site]:
         return [self]
@@ -121,5 +154,9 @@ class Term(Goal):
 
     def misses(self, x: Tensor, width: Tensor) -> Tensor:
         """((G − y) / width)² `(N, k)` at the last time."""
-        gaps = (self.grouped(self.observation.value(x)) - self.y[-1]) / width
-        return torch.where(self.mask[-1], gaps, 0).square().flatten(0, 2)
+        gaps = (self.observation.value(x).unflatten(0, (self.y.shape[1], -1)) - self.y[-1, :, None]) / width
+        return torch.where(self.mask[-1, :, None], gaps, 0).square().flatten(0, 1)
+
+
+def _scored(potential: Potential, x: Tensor) -> dict[str, Tensor]:
+    return {"log_potential": potential(x)}

@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
-from .term import Term
+from .observation import Observation
+from .term import Potential, Term
+
+
+class _Tilted(Potential):
+    def score(self, g: Tensor) -> Tensor:
+        return g
 
 
 class Tilt(Term):
-    def score(self, g: Tensor, rows: slice) -> Tensor:
-        return g
+    def __init__(self, observation: Observation, nodes: Sequence[int], y: Tensor, mask: Tensor) -> None:
+        super().__init__(observation, nodes, y, mask)
+        self.potential = _Tilted(*self.fields)

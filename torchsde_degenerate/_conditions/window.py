@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._base.calculus import jacobian
-from .._sde.chain import START, Chain, Move, Transition
-from .observation import Observation
+from .._compile.trees import row_of, rows_of
+from .._sde.chain import START, Chain, Move
+from .._sde.transitions import Step, Transition
+from .observation import Observation, Reading
 
 SECANT_STEP = 0.3  # In sds of the noise. Differences this wide see a slope through rounding and kinks.
 
@@ -30,6 +34,74 @@ class Shape(NamedTuple):
     radius: float  # Within which two roots cannot be told apart.
     is_folded: bool  # Whether there seem to be several roots.
     is_affine: bool  # In the noise.
+
+
+@dataclass
+class Ahead:
+    """What follows the first step of a window, as a kernel's tables or one row of them.
+
+    Attributes:
+        later: Its other steps.
+        legs: For each target: the steps that lead to it, whose noise does not move it, G there, and its columns.
+        slope: G's, if the values are affine in the state that the window's one step leads to.
+    """
+
+    later: tuple[Step, ...]
+    legs: tuple[tuple[tuple[Step, ...], Reading, tuple[int, ...]], ...]
+    slope: Tensor | None
+
+    @classmethod
+    def of(cls, windows: Sequence[Window]) -> Ahead:
+        """With a row for each. They must be of one `kind`."""
+        window, device = windows[0], windows[0].observation.g.device
+        chain, firsts = window.chain, torch.tensor([one.first for one in windows], device=device)
+
+        def steps(span: range, skews: bool) -> tuple[Step, ...]:
+            tables = (
+                chain.steps(skews and bool(chain.is_skewed[k]), bool(chain.is_changed[k])) for k in span
+            )
+            return tuple(rows_of(one, firsts + (k - window.first)) for k, one in zip(span, tables))
+
+        legs, node = [], window.last + 1
+        for place, target in enumerate(window.targets):
+            reading = window.observation.reading(
+                firsts.new_tensor([one.targets[place].row for one in windows])
+            )
+            legs.append((steps(range(node, target.node), False), reading, target.columns))
+            node = max(node, target.node)
+        slope = window.observation.slope[None, None, window.columns] if window.is_direct else None
+        return cls(steps(range(window.first + 1, window.last + 1), True), tuple(legs), slope)
+
+    def value(self, x: Tensor, groups: Tensor | None) -> Tensor:
+        """The targets' values, given the states just after the window."""
+        values = []
+        for steps, reading, columns in self.legs:
+            for step in steps:
+                x = step.transition(x, groups).mean
+            values.append(reading(x, groups)[:, list(columns)])
+        return values[0] if len(values) == 1 else torch.cat(values, 1)
+
+    def ends(self, transition: Move, noise: Tensor) -> Tensor:
+        """The targets' values, given the first step and the window's noise `(N, size)`."""
+        first, *later = noise.chunk(1 + len(self.later), 1)
+        x = transition.next(first)
+        for step, one in zip(self.later, later):
+            x = step.transition(x, transition.groups).next(one)
+        return self.value(x, transition.groups)
+
+    def slopes(self, transition: Move, noise: Tensor, step: float) -> Tensor:
+        """`(N, k, size)`."""
+        rows = torch.arange(len(noise), device=noise.device)
+
+        def ends(copies: Tensor) -> Tensor:
+            return self.ends(transition.select(rows.repeat(len(copies) // len(rows))), copies)
+
+        return jacobian(ends, noise, step, sum(len(columns) for *_, columns in self.legs))
+
+    def direct_slopes(self, transition: Transition) -> Tensor:
+        """`slopes` without differences, where there is a `slope`."""
+        assert self.slope is not None
+        return transition.sigma.left(self.slope) * transition.h**0.5
 
 
 @dataclass(frozen=True)
@@ -61,33 +133,18 @@ class Window:
         is_one_step = START < self.first == self.targets[-1].node - 1
         return is_one_step and bool(self.observation.is_affine[self.columns].all())
 
-    def direct_slopes(self, transition: Transition) -> Tensor:
-        """`slopes` without differences, where `is_direct`."""
-        return transition.sigma.left(self.observation.slope[None, self.columns]) * transition.h**0.5
+    @property
+    def kind(self) -> Hashable:
+        """The same for windows that differ only in the numbers of their tables."""
+        span, chain = slice(self.first, self.targets[-1].node), self.chain
+        targets = tuple([(target.node - self.first, target.columns) for target in self.targets])
+        return (
+            self.last - self.first,
+            targets,
+            chain.is_skewed[span].tobytes(),
+            chain.is_changed[span].tobytes(),
+        )
 
-    def value(self, x: Tensor, groups: Tensor | None) -> Tensor:
-        """The targets' values, given the states just after the window."""
-        node, values = self.last + 1, []
-        for target in self.targets:
-            for k in range(node, target.node):
-                x = self.chain.transition(k, x, groups).mean
-            node, place = target.node, x.new_tensor([target.row], dtype=torch.long)
-            values.append(self.observation.value(x, groups, place)[:, target.columns])
-        return values[0] if len(values) == 1 else torch.cat(values, 1)
-
-    def ends(self, transition: Move, noise: Tensor) -> Tensor:
-        """The targets' values, given the first step and the window's noise `(N, size)`."""
-        first, *later = noise.split(self.d, 1)
-        x = transition.next(first)
-        for k, one in enumerate(later, self.first + 1):
-            x = self.chain.transition(k, x, transition.groups).next(one)
-        return self.value(x, transition.groups)
-
-    def slopes(self, transition: Move, noise: Tensor, step: float) -> Tensor:
-        """`(N, k, size)`."""
-        rows = torch.arange(len(noise), device=noise.device)
-
-        def ends(copies: Tensor) -> Tensor:
-            return self.ends(transition.select(rows.repeat(len(copies) // len(rows))), copies)
-
-        return jacobian(ends, noise, step, len(self.columns))
+    @cached_property
+    def ahead(self) -> Ahead:
+        return row_of(Ahead.of([self]), 0)

@@ -20,8 +20,9 @@ from torch import Tensor
 from .._base.inputs import check_choice, check_count
 from .._base.limits import check_memory
 from .._smc.genealogy import Families
-from .._smc.protocols import Condition, Draw, Proposal, Transition
-from .._smc.step import step, unborn
+from .._smc.protocols import Condition, Draw
+from .._smc.step import unborn
+from .._smc.stepwise import Proposal, Transition, step
 from .images import as_output
 
 _COUNT_ARGUMENTS = ("num_images_per_prompt", "batch_size")
@@ -94,8 +95,9 @@ class Loop:
 
     def advance(self, x: Tensor, transition: Transition, condition: Condition, proposal: Proposal) -> None:
         particles = replace(self.particles, x=x.flatten(1))
-        self.particles = step(_Evaluated(transition), condition, proposal, self.k, particles, self.generator)
-        self.families(self.k, self.particles)
+        self.particles = step(
+            transition, condition, proposal, self.k, particles, self.generator, [self.families]
+        )
         self.k += 1
 
     def position(self, timestep: Any) -> int:
@@ -152,17 +154,6 @@ def _check_pipeline(pipeline: Any, parameters: Any, call: dict[str, Any]) -> str
 
 
 @dataclass
-class _Evaluated:
-    """The chain, at a step for which the pipeline has already run its network."""
-
-    evaluated: Transition
-    largest: float = math.inf
-
-    def move(self, k: int, x: Tensor) -> Transition:
-        return self.evaluated
-
-
-@dataclass
 class Drawn:
     """A step's law, of which the one draw has been made."""
 
@@ -170,9 +161,6 @@ class Drawn:
 
     def sample(self, generator: torch.Generator | None) -> Draw:
         return self.draw
-
-    def sample_across(self, frame: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
-        raise TypeError("A pipeline's noise cannot be landed on an exact observation.")
 
 
 def defensive(log_twist: Tensor, log_weights: Tensor, groups: int) -> Tensor:

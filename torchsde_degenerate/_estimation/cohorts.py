@@ -41,7 +41,7 @@ class Cohort:
     @property
     def is_guided(self) -> bool:
         """Pilot runs may have found that no guide does best."""
-        return self.anchor is not None and bool(self.anchor.modes[0].twists.J.any())
+        return self.anchor is not None and not self.anchor.is_muted
 
     def paths(self, count: int) -> int:
         return max(count * self.effort, _DEFENDED_PATHS * self.has_defences)

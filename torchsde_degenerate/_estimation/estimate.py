@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 
 from .._base.inputs import as_grid, check_count
 from .._base.random import draw_seed, make_generator, systematic
+from .._compile.session import session
 from .._conditions.measurement import Likelihoods
 from .._fitting import fit_problem
 from .._training.setup import Problem, read_y
@@ -76,7 +77,7 @@ def estimate(
     if y is None:
         raise ValueError("estimate needs data: pass y.")
     num_draws = check_count(num_draws, "num_draws")
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), session():
         problem = Problem(sde, x0, ts, observe, noise_std, likelihood, y, names, at)
         problem = replace(problem, method=method, interventions=interventions)
         problem = problem if at is not None else _as_series(problem)

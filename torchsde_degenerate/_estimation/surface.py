@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .._base.limits import MOST_PATHS, ROUND_BYTES, paths_within_budget
 from .._base.random import CommonGenerator, choose, draw_seed, make_generator
+from .._compile.state import State
 from .._drawing import Energy
 from .._proposals.defensive import Shares
 from .._proposals.mixture import MixtureGuide
@@ -22,12 +23,9 @@ from .._proposals.model import Model
 from .._proposals.proposal import ControlledProposal
 from .._proposals.runs import Incomplete, Run, checked_run
 from .._proposals.smoother import SeriesGuide
-from .._sde.chain import Move
-from .._sde.context import by_row
 from .._sde.grid import Steps
 from .._smc.genealogy import History
-from .._smc.protocols import Particles
-from .._smc.step import Observer
+from .._smc.protocols import Observer
 from .._smc.weights import log_mean, normalised
 from .._training.series import adapt
 from .approximation import BatchSmoother
@@ -239,13 +237,13 @@ class Surface:
             some = thetas[chosen := chosen.long()]
             for part in self.cohorts:
                 guide = self._guide(part, some, False)
-                run, (history, energies) = self._draw(part, some, guide, count, 1, generator, False, True)
+                run, (history, _) = self._draw(part, some, guide, count, 1, generator, False, True)
                 log_weights = run.log_weights
                 picks = choose(normalised(log_weights), generator)
                 picks = picks + count * torch.arange(len(log_weights), device=like.device)
                 places = chosen[:, None], part.rows.cpu()
                 xs[:, places[0], places[1]] = history.paths()[:, picks].unflatten(1, (len(chosen), -1))
-                energy[places] = energies.total[picks].view(len(chosen), -1).to(like)
+                energy[places] = run.particles.memory["energy"][picks].view(len(chosen), -1).to(like)
                 values[places] = log_mean(log_weights).view(len(chosen), -1).cpu()
                 values[chosen[self._spoilt(run, len(chosen))]] = -math.inf
             return values[chosen]
@@ -278,7 +276,7 @@ class Surface:
                     self.model.dynamics.parted(run.particles.x)[1],
                 )
                 shares = normalised(run.log_weights).view(len(thetas), -1, count) / len(thetas)
-                for mean, values in zip(means, context.effect_values(by_row(context.blocks(None, z), z), z)):
+                for mean, values in zip(means, context.effect_tables().values(z, None)):
                     values = values.unflatten(0, shares.shape).double()
                     mean[part.rows] = torch.einsum("gbn,gbn...->b...", shares, values).to(mean)
         return {effect.name: mean for effect, mean in zip(effects, means)}
@@ -338,7 +336,12 @@ class Surface:
             proposal = _Coupled(**vars(proposal), copies=copies)
         observers: list[Observer] = []
         if is_kept:
-            observers = [History(model.chain.grid.shown, model.dynamics.like.dtype), Energy()]
+            observers = [
+                History(
+                    model.chain.grid.shown, (len(model.data) * count, model.dynamics.n), model.dynamics.like
+                ),
+                Energy(),
+            ]
         steps = None if is_kept else model.evidence.nodes[-1]
         try:
             return checked_run(model, given, proposal, count, generator, observers, steps), observers
@@ -393,9 +396,9 @@ class _Coupled(ControlledProposal):
 
     copies: int = 1
 
-    def log_twist(self, k: int, particles: Particles, transition: Move | None = None) -> Tensor | None:
-        if (twist := super().log_twist(k, particles, transition)) is None:
+    def log_twist(self, k: int, state: State) -> Tensor | None:
+        if (twist := super().log_twist(k, state)) is None:
             return None
-        own = particles.log_weights.view(self.copies, particles.groups // self.copies, -1)
+        own = state["log_weights"].view(self.copies, len(self.y) // self.copies, -1)
         shares = (own + twist.view_as(own)).softmax(2).nan_to_num().mean(0)
         return torch.where(own > -math.inf, shares.clamp_min(1e-300).log() - own, 0).flatten()

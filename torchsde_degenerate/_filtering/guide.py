@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._base.calculus import zeroed
-from .._proposals.scans import shrinkage, symmetric
+from .._base.linalg import shrinkage, symmetric
 from .._proposals.sigma_points import Belief
 from .._proposals.smoother import SeriesGuide, Twists
 from .._proposals.smoother_fit import Smoother

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from .._base.limits import check_memory, paths_within_budget
-from .._base.random import choose, quick_normal
+from .._base.random import choose
+from .._compile.scan import Scan
+from .._compile.state import State
 from .._conditions.data import NO_ERROR_BAR
 from .._conditions.evidence import Evidence
 
@@ -26,13 +28,25 @@ class Forecast:
     is_paired: bool = False
 
     def __post_init__(self) -> None:
-        self.x = self.evidence.chain.start.draw(self.groups * self.count, self.generator).double()
+        chain, lanes = self.evidence.chain, self.groups * self.count
+        x, keys, signs = chain.start.draw(lanes, self.generator).double(), None, None
+        if self.is_paired:
+            order = torch.arange(lanes, device=x.device)
+            is_second = order % self.count >= self.count // 2
+            keys, signs = order - is_second * (self.count // 2), 1 - 2 * is_second.to(x)[:, None]
+        state = State(lanes, x.device, x=x)
+        self._scan = Scan(chain.walk(signs=signs), state, range(chain.dynamics.K), self.generator, keys)
 
-    def step(self, k: int) -> None:
-        transition = self.evidence.chain.move(k, self.x)
-        shape = self.groups, self.count // (1 + self.is_paired), transition.d
-        noise = quick_normal(shape, self.x, self.generator)
-        self.x = transition.next((torch.cat([noise, -noise], 1) if self.is_paired else noise).flatten(0, 1))
+    @property
+    def x(self) -> Tensor:
+        return self._scan.state["x"]
+
+    @x.setter
+    def x(self, x: Tensor) -> None:
+        self._scan.state["x"] = x
+
+    def advance(self, node: int) -> None:
+        self._scan.run(node)
 
     def measured(self, place: int) -> tuple[Tensor, Tensor]:
         """G and y `(groups, count, ...)` at that place among the observed nodes. Lost paths are replaced."""
@@ -68,10 +82,8 @@ def simulate(evidence: Evidence, groups: int, num: int, generator: torch.Generat
     for some in data.split(at_once, 2):
         # A few lost paths can be told from many only among enough of them.
         forecast = Forecast(evidence, groups, max(some.shape[2], min(at_once, 256)), generator)
-        for node in range(evidence.nodes[-1] + 1):
-            if node:
-                forecast.step(node - 1)
-            if node in places:
-                some[:, places[node]] = forecast.measured(places[node])[1][:, : some.shape[2]]
+        for node, place in places.items():
+            forecast.advance(node)
+            some[:, place] = forecast.measured(place)[1][:, : some.shape[2]]
     noise = evidence.observed.noise_at(torch.arange(len(places), device=data.device)).transpose(0, 1)
     return data.masked_fill_((noise == NO_ERROR_BAR)[:, :, None], torch.nan)

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._base.random import uniform
+from .._compile.scan import Hook, Stages
+from .._compile.state import State
+from .._compile.trees import row_of
 from .._conditions.evidence import Given
 from .._proposals.model import Model
 from .._proposals.runs import checked_run
 from .._sde.chain import START
 from .._smc.genealogy import family_shares
-from .._smc.protocols import Particles
-from .._smc.step import EVERY_TIME
+from .._smc.protocols import Observer, Particles
+from .._smc.step import EVERY_TIME, System
 from .._smc.weights import log_mean, normalised
 from .guide import OneAhead
 from .residuals import quantile_residuals
@@ -41,7 +45,7 @@ class Answers(NamedTuple):
 
 
 @dataclass
-class Sweep:
+class Sweep(Observer):
     """`count` particles for each y of `model`. They look ahead to the next datum at which it `is_cut`.
 
     `is_cut` is `(B, nodes)`, and only there are they the filter's. At the grid points in `restarts`, those
@@ -64,7 +68,7 @@ class Sweep:
             is_cut = self.is_cut.new_zeros(model.dynamics.K + 1, len(y))
             is_cut[list(evidence.nodes)] = self.is_cut.T
             model = model.steered(guide=OneAhead(model.chain, evidence.observed, sites, len(y)).guide(is_cut))
-        self._guide = model.control.guide
+        self._guide = model.series_guide if sites else None
         self._forecast = Forecast(evidence, len(y), _FORECAST_PATHS, self.generator, is_paired=True)
         self._places = {node: place for place, node in enumerate(evidence.nodes)}
         seen = self._is_seen[0].nonzero()[:, 0]
@@ -88,17 +92,25 @@ class Sweep:
             run.particles
         )
 
-    def __call__(self, k: int, particles: Particles) -> Particles | None:
-        self._parents = self._parents if particles.ancestors is None else particles.ancestors
-        if k != START:
-            self._forecast.step(k)
-        if (place := self._places.get(k + 1)) is None:
-            return None
-        predictions, particles = self._predictions(place), self.restarts.get(k + 1, particles)
-        self._rows.append(Answers(*self._filtered(k + 1, place, particles), *predictions))
+    def stages(self, system: System) -> Stages:
+        return [Hook(partial(self._at_datum, system), [node - 1 for node in self._places])]
+
+    def resampled(self, k: int, ancestors: Tensor, sizes: Tensor) -> None:
+        self._parents = ancestors
+
+    def _at_datum(self, system: System, k: int, state: State) -> None:
+        self._forecast.advance(k + 1)
+        predictions, place = self._predictions(self._places[k + 1]), self._places[k + 1]
+        if (restart := self.restarts.get(k + 1)) is not None:
+            state.update({"x": restart.x, "log_weights": restart.log_weights})
+        twist = None
+        if self._guide and k + 1 in system.proposal.checkpoints:
+            twist = state["twist"] = (
+                row_of(self._guide.later, k + 1)(state["x"]) if restart else state["twist"]
+            )
+        self._rows.append(Answers(*self._filtered(place, system.particles(state), twist), *predictions))
         if k + 1 in self._block_starts:
-            self.kept[k + 1] = replace(particles, ancestors=None)
-        return particles
+            self.kept[k + 1] = Particles(state["x"], state["log_weights"])
 
     def _predictions(self, place: int) -> tuple[Tensor, Tensor]:
         observation, y = self.model.evidence.observed, self.model.data[:, place, None]
@@ -113,7 +125,9 @@ class Sweep:
         shown = uniform((draws.shape[1],), y, self.generator).argsort()[:PREDICTED]
         return draws[:, shown], quantile_residuals(y, draws, g, noise, tolerance, self.generator)
 
-    def _filtered(self, node: int, place: int, particles: Particles) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def _filtered(
+        self, place: int, particles: Particles, twist: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Where a group has no datum, its particles are bound for the next, so the forecast stands in."""
         groups, is_cut = particles.groups, self.is_cut[:, place, None]
         x, free = (one.unflatten(0, (groups, -1)) for one in (particles.x, self._forecast.x))
@@ -125,11 +139,7 @@ class Sweep:
             is_cut[:, 0], log_mean(log_weights), self._rows[-1].log_likelihood if self._rows else 0
         )
 
-        if (
-            self._guide
-            and not is_cut.all()
-            and (twist := self._guide.log_twist(node, particles.x)) is not None
-        ):
+        if twist is not None:
             log_weights = log_weights + torch.where(is_cut, 0, twist.view_as(log_weights))
         power = family_shares(log_weights, self._parents).square().sum(1)
         sizes = torch.where(power > 0, 1 / power, 0).masked_fill(~self._is_seen[:, place], math.inf)

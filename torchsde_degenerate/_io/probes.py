@@ -30,9 +30,9 @@ def probe(model: Model) -> Tensors:
         xs = torch.where(xs.isfinite().all(2, keepdim=True), xs, xs[0])
         if model.y is not None and not evidence.is_series:
             # Half of the points lie where conditioned paths go.
-            history = History(sorted(set(nodes)), dynamics.like.dtype)
+            history = History(kept := sorted(set(nodes)), (num // 2, dynamics.n), dynamics.like)
             model.draw(*model.prepared(model.y), num // 2, generator, [history])
-            xs[:, : num // 2] = history.paths()[[history.slots[node] for node in nodes]]
+            xs[:, : num // 2] = history.paths()[[kept.index(node) for node in nodes]]
         if model.y is None:
             y = evidence.observed.simulate(evidence.observed.value(xs[-1]), generator)
         else:
@@ -87,10 +87,7 @@ def _evaluate(model: Model, points: Tensors) -> Tensors:
             values |= {level.name: level(xs.flatten(0, 1))[:, None]} if level else {}
         if model.code()["network"] is not None and (guide is None or isinstance(guide, ForecastGuide)):
             flag = torch.zeros_like(y[:, :1]) if route and route.reach else None
-            shifts = (
-                model.control.unprojected(k, one, y, flag).mean / one.h**0.5
-                for k, one in zip(steps, transitions)
-            )
+            shifts = (model.control.shift(k, one, y, flag) / one.h**0.5 for k, one in zip(steps, transitions))
             values["network"] = torch.cat(list(shifts))
         if chain.start.is_drawn:
             count = max(64, min(8192, 2**24 // dynamics.n))

@@ -47,6 +47,5 @@ def are_alike(chain: Chain, other: Chain) -> bool:
 def _end_moments(chain: Chain, num: int) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     x = chain.start.draw(num, generator).double()
-    for k in range(chain.dynamics.K):
-        x = chain.transition(k, x).next(quick_normal((num, chain.dynamics.d), x, generator))
+    x = chain.walked(x, range(chain.dynamics.K), generator)
     return torch.stack([x.mean(0), x.std(0)])

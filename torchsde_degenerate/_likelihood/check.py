@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,11 +18,13 @@ from torch import Tensor
 from .._base.calculus import differentiating, zeroed
 from .._base.random import make_generator, normal
 from .._base.substitution import changed
+from .._compile.scan import Hook, Stages
 from .._drawing import weighed_steps
 from .._proposals.defensive import Shares
 from .._proposals.model import Model
 from .._sde.chain import START
-from .._smc.protocols import Particles
+from .._smc.protocols import Observer
+from .._smc.step import System
 from .._training.series import Part
 from .differences import MOST_DIFFERENCES
 from .inputs import SafeRoots, partial_gradients
@@ -81,19 +84,26 @@ def _faults(parts: Sequence[Part], inputs: Sequence[Tensor], seed: int) -> Itera
                 yield fault
 
 
-class _Check:
+class _Step(NamedTuple):
+    before: Tensor
+    noise: Tensor
+    x: Tensor
+    log_ratio: Tensor
+
+
+class _Check(Observer):
     def __init__(
         self, model: Model, inputs: Sequence[Tensor], count: int, generator: torch.Generator
     ) -> None:
         self.model, self.inputs, self.generator = model, inputs, generator
         self.eps = torch.finfo(model.dynamics.like.dtype).eps
         self.given, proposal = model.prepared(model.data, Shares())
-        self.steps: list[Particles] = []
-        model.draw(self.given, proposal, count, generator, [self._keep], weighed_steps(model))
+        self.steps: list[_Step] = []
+        model.draw(self.given, proposal, count, generator, [self], weighed_steps(model))
         steps = chosen_steps(model, _STEPS, generator)
-        pairs = ((self.steps[k].x, self.steps[k + 1].ancestors) for k in steps)
-        states = [x if ancestors is None else x[ancestors] for x, ancestors in pairs]
-        self.states = torch.stack(states) if states else self.steps[0].x[None][:0]
+        self.states = (
+            torch.stack([self.steps[k + 1].before for k in steps]) if steps else self.steps[0].x[None][:0]
+        )
         noises = {k: one.noise for k, one in enumerate(self.steps, START)}
         self.replay = Replay(model, steps, self.states.requires_grad_(), noises)
         with differentiating(), SafeRoots():
@@ -107,14 +117,17 @@ class _Check:
         sizes[: model.dynamics.n] += torch.stack([one.x for one in self.steps]).abs().mean((0, 1))
         self.rounding = _ROUNDINGS * self.eps * sizes + 1e-300
 
-    def _keep(self, k: int, particles: Particles) -> None:
-        self.steps.append(particles)
+    def stages(self, system: System) -> Stages:
+        return [
+            Hook(
+                lambda k, state: self.steps.append(_Step(*(state[name] for name in _Step._fields))),
+                system.steps,
+            )
+        ]
 
     def fault(self) -> str | None:
-        for k, (before, after) in enumerate(zip(self.steps, self.steps[1:])):
-            was_alive = before.log_weights.isfinite() if after.ancestors is None else True
-            is_lost = was_alive & after.log_weights.isinf() & (True if after.blown is None else ~after.blown)
-            if self.given.dictates(k) and is_lost.any():
+        for k in self.given.dictated:
+            if 0 <= k < len(self.steps) - 1 and (self.steps[k + 1].log_ratio == -math.inf).any():
                 return "some paths cannot land on an exact value, and which ones depends on the parameters"
         together = [(one, _size(one) * normal(one.shape, one, self.generator).sign()) for one in self.inputs]
         for span in (_SPAN, _SPAN**3, _SPAN**6):  # The longest that stays in the model's domain.

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -19,10 +18,9 @@ from .._conditions.product import Product
 from .._conditions.term import Term
 from .._drawing import weighed_steps
 from .._proposals.model import Model
-from .._sde.chain import START, Move
+from .._sde.chain import START
 from .._sde.start import Start
-from .._smc.protocols import Condition, Draw, Memory, Particles, StepLaw
-from .._smc.step import run, unborn
+from .._smc.protocols import Memory
 
 
 def chosen_steps(model: Model, most: int, generator: torch.Generator) -> list[int]:
@@ -51,62 +49,33 @@ class Replay:
 
         The start comes first, with its log density. A step that blows up gives NaN.
         """
-        model, groups, device = self.model, len(self.model.data), self.states.device
+        model, chain, observation = self.model, self.model.chain, self.model.evidence.observation
         # An exact value has no potential away from y. Its G stands for it.
-        goals, every = model.evidence.given(model.data).goals, range(model.dynamics.K)
-        forced = _Forced(self, Product([one for one in goals if not any(map(one.dictates, every))]))
-        first, generator = unborn(groups, self.states.shape[1] // groups, device), make_generator(0, device)
-        run(model.chain, forced, forced, [START, *self.steps], first, generator, [forced.reset], 0)
-        return torch.stack(forced.outputs)
-
-
-@dataclass
-class _Forced(Condition[Move]):
-    """The condition, the proposal and the observer of a replay. The noise is given, so nothing steers."""
-
-    replay: Replay
-    condition: Condition
-    outputs: list[Tensor] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self._states = iter(self.replay.states.unbind())
-        self._nodes = {node: place for place, node in enumerate(self.replay.model.evidence.nodes)}
-
-    def law(self, k: int, particles: Particles, transition: Move) -> Any:
-        return None
-
-    def log_twist(self, k: int, particles: Particles, transition: Move) -> Tensor | None:
-        return None
-
-    def draw(
-        self, k: int, particles: Particles, transition: Move, law: StepLaw, generator: torch.Generator | None
-    ) -> Draw:
-        x, noise = particles.x, self.replay.noises.get(k)
-        self._before, self._log_density = (0 if k == START else x), x.new_zeros(len(x))
-        if isinstance(transition, Start) and not transition.has_density:
-            return Draw(transition.draw_noise(len(x), generator), 0.0)
-        noise = x.new_zeros(len(x), transition.d) if noise is None else noise
-        if k == START:
-            self._log_density = transition.log_density(noise)
-        return Draw(noise, 0.0)
-
-    def update(
-        self, k: int, memory: Memory, transition: Move, x: Tensor, generator: torch.Generator | None
-    ) -> tuple[Memory, Tensor | None]:
-        changed, log_potential = self.condition.update(k, memory, transition, x, generator)
-        total = self._log_density if log_potential is None else self._log_density + log_potential
-        if (observation := self.replay.model.evidence.observation) is None:
-            g = x[:, :0]
-        elif k + 1 in self._nodes:
-            g = observation.value(x, None, x.new_tensor([self._nodes[k + 1]], dtype=torch.long))
-        else:
-            g = x.new_zeros(len(x), observation.g.shape[1])
-        self.outputs.append(torch.cat([x - self._before, g, total[:, None]], 1))
-        return changed, None
-
-    def reset(self, k: int, particles: Particles) -> Particles | None:
-        if particles.blown is not None:
-            self.outputs[-1] = self.outputs[-1].masked_fill(particles.blown[:, None], math.nan)
-        if (x := next(self._states, None)) is None:
-            return None
-        return replace(particles, x=x, log_weights=torch.zeros_like(particles.log_weights))
+        condition = Product(
+            [one for one in model.evidence.given(model.data).goals if max(one.dictated, default=START) < 0]
+        )
+        generator, memory, outputs = make_generator(0, self.states.device), Memory(), []
+        places = {node: place for place, node in enumerate(model.evidence.nodes)}
+        for k, before in zip(
+            [START, *self.steps], [self.states.new_zeros(self.states.shape[1], 0), *self.states]
+        ):
+            transition, noise, total = (
+                chain.move(k, before),
+                self.noises.get(k),
+                before.new_zeros(len(before)),
+            )
+            if isinstance(transition, Start) and not transition.has_density:
+                noise = transition.draw_noise(len(before), generator)
+            else:
+                noise = before.new_zeros(len(before), transition.d) if noise is None else noise
+                total = transition.log_density(noise) if k == START else total
+            x = transition.next(noise)
+            is_blown = ~(x.abs() <= chain.largest).all(1, keepdim=True)
+            x, before = torch.where(is_blown, 0 if k == START else before, x), 0 if k == START else before
+            changed, log_potential = condition.update(k, memory, transition, x, generator)
+            memory, total = memory | changed, total if log_potential is None else total + log_potential
+            g = x.new_zeros(len(x), 0 if observation is None else observation.g.shape[1])
+            if observation is not None and k + 1 in places:
+                g = observation.value(x, None, x.new_tensor([places[k + 1]], dtype=torch.long))
+            outputs.append(torch.cat([x - before, g, total[:, None]], 1).masked_fill(is_blown, math.nan))
+        return torch.stack(outputs)

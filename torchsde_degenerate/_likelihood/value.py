@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from torch.autograd.function import once_differentiable
 from .._base.calculus import differentiating
 from .._base.limits import MOST_PATHS, check_memory, paths_within_budget
 from .._base.random import draw_seed, make_generator
+from .._compile.session import eagerly
 from .._drawing import Drawer
 from .._proposals.model import Model
 from .._proposals.runs import completely
@@ -74,8 +75,9 @@ def log_likelihood(
             for row, tally in zip(run.rows.tolist(), found):
                 tallies[row] += tally
 
-    with torch.inference_mode(False), parts[0].model.running():
+    with torch.inference_mode(False), parts[0].model.running(), ExitStack() as stack:
         inputs = find_inputs(parts[0].model) if is_wanted else []
+        stack.enter_context(eagerly(bool(inputs)))  # Backward must meet the very same paths.
         for rows, model, _ in parts:
             draw(rows, model, num_paths or LEAST_PATHS)
             sampler = Sampler(model, (), None, None, is_tuned)
@@ -143,7 +145,7 @@ class _LogLikelihood(torch.autograd.Function):
             )
 
         def objective() -> Tensor:
-            with runs[0].model.running():
+            with runs[0].model.running(), eagerly():
                 return _pooled(runs, [_values(run.draw()[1]) for run in runs])[0][wanted]
 
         return None, None, None, None, *slopes(objective, inputs, total[wanted], upstream[wanted])
@@ -160,7 +162,7 @@ def _pathwise(
     for run, before, weight in zip(runs, each, weights):
         if not (counts := weight != 0).any():
             continue
-        with run.model.running(), differentiating():
+        with run.model.running(), differentiating(), eagerly():
             with mode:
                 tallies = run.draw()[1]
             values = _values([tally for tally, kept in zip(tallies, counts.tolist()) if kept])

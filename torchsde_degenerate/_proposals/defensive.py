@@ -9,33 +9,30 @@ of them all. Where a landing may end a path at any step, the mixture is kept up 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
+from .._base.linalg import row_sums
 from .._base.random import quick_normal, uniform
+from .._compile.scan import Kernel, Random, Stages
 from .._smc.laws import GaussianLaw
-from .._smc.protocols import EXPLORATORY, Draw, Memory, StepLaw
+from .._smc.protocols import EXPLORATORY, Draw, Memory
 
 # Entries of each particle's memory, which start afresh with each stretch.
 COMPONENT = "component"  # The part of the mixture that it follows.
-PUSHES = "pushes"  # What is added to its noise along each slow wave.
-LOG_RATIO = "log_ratio"  # Of the SDE's density to the control's, so far.
-_ON_WAVES = "on_waves"  # Its standard noise so far, projected on each slow wave.
-_KICKS = "kicks"  # The log of the sum, over the steps so far, of a kick's density over no kick's.
-_DELAYS = "delays"  # The log of the sum, over the steps so far, of exp(LOG_RATIO).
-_WAY = "way"  # Which of the leaps it takes, if it is delayed.
-_LEAPS = "leaps"  # The log density so far, over the SDE's, of each leap that ends now or in a coming step.
 _FREE_ODDS = "free_odds"  # The log odds, given its noise so far, that it follows the SDE.
 
-# Components. Those above FREE are amplified, kicked, then delayed.
-CONTROLLED, FREE = 0, 1
+CONTROLLED, FREE = 0, 1  # Components. Those above are amplified, then the kicked and the delayed.
 _AMPLITUDES = (1.0, 2.0, 4.0, 8.0)  # The sds of the pushes, one for each amplified component.
 _WAVES = 4
-_KICKED = FREE + 1 + len(_AMPLITUDES)  # And those after it: kicked in the last step, the one before, ...
+_KICKED = FREE + 1 + len(_AMPLITUDES)
+_DELAYED = _KICKED + 1
 _KICK_SD, _KICKED_STEPS = 4.0, 6
 
 
@@ -63,120 +60,199 @@ def amplified_noise(hs: Tensor, num: int, d: int, generator: torch.Generator) ->
     return quick_normal((len(hs), num, d), hs, generator) + torch.tensordot(waves, pushes, 1)
 
 
-@dataclass(frozen=True)
-class Stretch:
+class Stretch(NamedTuple):
     """Consecutive `steps` with no resampling among them."""
 
     steps: range
     shares: Shares
-    waves: Tensor | None
-    is_open_ended: bool = False  # Whether a landing may take over at any of them.
-    leaps: Tensor | None = None  # `(ways, steps, d)`: pushes on the noise, back from the end of a delay.
 
-    def law(self, controlled: GaussianLaw, k: int, memory: Memory) -> StepLaw:
-        return (OpenEndedLaw if self.is_open_ended else DefensiveLaw)(controlled, self, k, memory)
 
-    @property
-    def kicks(self) -> int:
-        return min(_KICKED_STEPS, len(self.steps))
+class Defence(NamedTuple):
+    """What a particle remembers of its stretch. Parts that no stretch has are `None`.
 
-    def each(self, like: Tensor) -> Tensor:
-        """The share of each component."""
-        counts = 1, len(_AMPLITUDES), self.kicks, len(self.steps) if self.shares.delayed else 0
-        parts = (share / count for share, count in zip(self.shares, counts) for _ in range(count))
-        return like.new_tensor([1 - sum(self.shares), *parts])
+    Attributes:
+        when: Its kick's step from the end, or its delay's from the start.
+        log_ratio: Of the SDE's density to the control's, so far.
+        pushes, on_waves: What is added to its noise along each slow wave, and its noise so far along each.
+        kicks: The log of the sum, over the steps so far, of a kick's density over no kick's.
+        delays: The log of the sum, over the steps so far, of the density of a delay that ends there.
+        way, leaps: Which leap it takes, and the log density so far of each that ends now or in a coming step.
+    """
 
-    def log_mixture(self, state: Memory) -> Tensor:
-        """The log of the mixture's density over the control's, given the memory after the last step."""
-        log_ratio = state[LOG_RATIO]
-        densities = {CONTROLLED: torch.zeros_like(log_ratio), FREE: log_ratio}
-        if self.waves is not None:
-            power, size = state[_ON_WAVES].square().sum((1, 2)), state[_ON_WAVES][0].numel()
-            for component, a in enumerate(_AMPLITUDES, FREE + 1):
-                densities[component] = 0.5 * (power * a**2 / (1 + a**2) - size * math.log1p(a**2))
-        if self.shares.kicked:
-            densities[_KICKED] = state[_KICKS]
-        if self.shares.delayed:
-            densities[_KICKED + self.kicks] = state[_DELAYS]
-        log_shares = self.each(log_ratio).log()[list(densities)]
-        return (torch.stack([*densities.values()], 1) + log_shares).logsumexp(1)
+    when: Tensor
+    log_ratio: Tensor
+    pushes: Tensor | None
+    on_waves: Tensor | None
+    kicks: Tensor | None
+    delays: Tensor | None
+    way: Tensor | None
+    leaps: Tensor | None
+
+    def log_mixture(self, shares: Tensor, length: Tensor) -> Tensor:
+        """The log of the mixture's density over the control's, after a stretch of that `length` and `shares`."""
+        free, amplified, kicked, delayed = shares.unbind(1)
+        terms = [(1 - row_sums(shares)).log().expand_as(self.log_ratio), free.log() + self.log_ratio]
+        if self.on_waves is not None:
+            power, size = (
+                self.on_waves.square().sum((1, 2)),
+                self.on_waves.shape[1] * length.clamp_max(_WAVES),
+            )
+            level = (amplified / len(_AMPLITUDES)).log()
+            terms += [
+                level + 0.5 * (power * a**2 / (1 + a**2) - size * math.log1p(a**2)) for a in _AMPLITUDES
+            ]
+        if self.kicks is not None:
+            terms.append((kicked / length.clamp_max(_KICKED_STEPS)).log() + self.kicks)
+        if self.delays is not None:
+            terms.append((delayed / length).log() + self.delays)
+        return torch.stack(terms, 1).logsumexp(1)
+
+
+def defended(
+    stretches: Sequence[Stretch], hs: Tensor, d: int, leaps: Tensor | None, inflation: Tensor | None
+) -> Stages:
+    """They draw from the mixture around the "law", on steps of lengths `hs`.
+
+    Until a stretch ends, the ratio is that to the control alone. Its last step makes up the rest. `leaps`
+    `(ways, steps, d)` are pushes on the noise, back from the end of a delay.
+    """
+    if not stretches:
+        return []
+    firsts, lengths = (
+        np.array(column) for column in zip(*((one.steps[0], len(one.steps)) for one in stretches))
+    )
+    done = np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
+    steps, shares, rows = (
+        firsts.repeat(lengths) + done,
+        hs.new_tensor([one.shares for one in stretches]),
+        range(len(firsts)),
+    )
+    has, waves = Shares(*shares.any(0).tolist()), None
+    if has.amplified:
+        waves = hs.new_zeros(len(hs), 1, _WAVES)
+        for own, _ in (one for one in stretches if one.shares.amplified):
+            waves[own.start : own.stop, 0, : len(own)] = slow_waves(hs[own.start : own.stop])
+        waves = waves[steps]
+    whole = {"shares": shares[:, None], "length": hs.new_tensor(lengths)[:, None]}
+    leaps = None if leaps is None or not has.delayed else leaps[None, None]
+    begin = {"has": has, "leaps": leaps, "levels": Random("uniform", (3,))}
+    begin |= {"pushes": Random("normal", (d, _WAVES)) if has.amplified else None}
+    each: dict[str, Any] = {
+        "done": hs.new_tensor(done)[:, None],
+        "left": hs.new_tensor(lengths.repeat(lengths) - 1 - done)[:, None],
+    }
+    each |= {"wave": waves, "leaps": leaps, "inflation": inflation, "xi": Random("normal", (d,))}
+    return [
+        Kernel(_assigned, firsts, whole | begin, rows),
+        Kernel(_drawn, steps, each, range(len(steps))),
+        Kernel(_closed, firsts + lengths - 1, whole, rows),
+    ]
+
+
+def _assigned(
+    shares: Tensor, length: Tensor, has: Shares, leaps: Tensor | None, levels: Tensor, pushes: Tensor | None
+) -> dict[str, Any]:
+    free, amplified, kicked, _ = shares.split(1, 1)
+    sizes = [
+        1 - shares.sum(1, keepdim=True),
+        free,
+        *[amplified / len(_AMPLITUDES)] * len(_AMPLITUDES),
+        kicked,
+    ]
+    component, zero = (
+        (levels[:, :1] > torch.cat(sizes, 1).cumsum(1)).sum(1).to(levels),
+        torch.zeros_like(levels[:, 0]),
+    )
+    when = (levels[:, 1] * torch.where(component == _KICKED, length.clamp_max(_KICKED_STEPS), length)).floor()
+    if pushes is not None:
+        pushes = pushes * levels.new_tensor([0, 0, *_AMPLITUDES, 0, 0])[component.long(), None, None]
+    defence = Defence(
+        when,
+        zero,
+        pushes,
+        None if pushes is None else torch.zeros_like(pushes),
+        zero - math.inf if has.kicked else None,
+        zero - math.inf if has.delayed else None,
+        None if leaps is None else (levels[:, 2] * leaps.shape[1]).long(),
+        None if leaps is None else zero.new_zeros(len(zero), *leaps.shape[1:3]),
+    )
+    return {COMPONENT: component, EXPLORATORY: component > FREE, "defence": defence}
+
+
+def _drawn(
+    done: Tensor,
+    left: Tensor,
+    wave: Tensor | None,
+    leaps: Tensor | None,
+    inflation: Tensor | None,
+    xi: Tensor,
+    law: GaussianLaw,
+    component: Tensor,
+    defence: Defence,
+) -> dict[str, Any]:
+    when, so_far, pushes, on_waves, kicks, delays, way, leapt = defence
+    law, is_free = deflated(law, inflation), component == FREE
+    if pushes is not None and wave is not None:
+        xi = xi + pushes @ wave[0]
+    if kicks is not None:
+        xi = torch.where(((component == _KICKED) & (when == left))[:, None], _KICK_SD * xi, xi)
+    if delays is not None:
+        waits = torch.where(component == _DELAYED, when - done, -1)
+        is_free = is_free | (waits >= 0)
+        if leaps is not None:
+            push = leaps[0][way, waits.clamp(0, leaps.shape[2] - 1).long()]
+            xi = xi + push * ((waits >= 0) & (waits < leaps.shape[2]))[:, None]
+    xi = torch.where(is_free[:, None], law.whiten(xi - law.mean), xi)
+    noise, log_ratio, _ = law.at(xi)
+    so_far = ending = so_far + log_ratio
+    if leaps is not None and leapt is not None:
+        own = torch.einsum("nd,cld->ncl", noise, leaps[0]) - 0.5 * leaps.square().sum(3)
+        leapt = own + pad(leapt[..., 1:], (0, 1))
+        ending = so_far + leapt[..., 0].logsumexp(1) - math.log(leaps.shape[1])
+    if delays is not None:
+        delays = delays.logaddexp(ending)
+    if on_waves is not None and wave is not None:
+        on_waves = torch.addcmul(on_waves, xi[..., None], wave)
+    if kicks is not None:
+        density = 0.5 * (1 - _KICK_SD**-2) * row_sums(xi.square()) - xi.shape[1] * math.log(_KICK_SD)
+        kicks = torch.where(left < _KICKED_STEPS, kicks.logaddexp(density), kicks)
+    defence = Defence(when, so_far, pushes, on_waves, kicks, delays, way, leapt)
+    return {
+        "noise": noise if inflation is None else inflation * noise,
+        "log_ratio": log_ratio,
+        "defence": defence,
+    }
+
+
+def _closed(shares: Tensor, length: Tensor, defence: Defence, log_ratio: Tensor) -> dict[str, Tensor]:
+    return {"log_ratio": log_ratio - defence.log_mixture(shares, length)}
+
+
+def deflated(law: GaussianLaw, inflation: Tensor | None) -> GaussianLaw:
+    """The same control, for a chain whose noise is multiplied by `inflation`."""
+    return law if inflation is None else GaussianLaw(law.mean / inflation, law.scales)
 
 
 @dataclass
-class DefensiveLaw:
-    """Until its stretch ends, the ratio is that to the control alone. The last step makes up the rest."""
+class OpenEndedLaw:
+    """Mixes in that `share` of free paths, at a step at which a landing may take over.
+
+    Each step has the mixture's law given the past, so every ratio is final. `memory` is `None` at the first.
+    """
 
     controlled: GaussianLaw
-    stretch: Stretch
-    k: int
-    memory: Memory
+    share: float
+    memory: Memory | None
 
     def sample(self, generator: torch.Generator | None) -> Draw:
-        law, stretch = self.controlled, self.stretch
-        state = self._assign(generator) if self.k == stretch.steps[0] else dict(self.memory)
-        xi = quick_normal(law.mean.shape, law.mean, generator)
-        wave = None if stretch.waves is None else stretch.waves[self.k - stretch.steps[0]]
-        if wave is not None:
-            xi = xi + state[PUSHES] @ wave
-        left = stretch.steps[-1] - self.k
-        may_kick = stretch.shares.kicked and left < stretch.kicks
-        if may_kick:
-            xi = torch.where((state[COMPONENT] == _KICKED + left)[:, None], _KICK_SD * xi, xi)
-        is_free = state[COMPONENT] == FREE
-        if stretch.shares.delayed:
-            waits = state[COMPONENT] - (_KICKED + stretch.kicks + self.k - stretch.steps[0])
-            is_free |= waits >= 0
-            if (leaps := stretch.leaps) is not None:
-                push = leaps[state[_WAY], waits.clamp(0, leaps.shape[1] - 1)]
-                xi = xi + push * ((waits >= 0) & (waits < leaps.shape[1]))[:, None]
-        xi = torch.where(is_free[:, None], law.whiten(xi - law.mean), xi)
-        noise, log_ratio, _ = law.at(xi)
-        state[LOG_RATIO] = state[LOG_RATIO] + log_ratio
-        if stretch.shares.delayed:
-            so_far = state[LOG_RATIO]
-            if leaps is not None:
-                own = torch.einsum("nd,cld->ncl", noise, leaps) - 0.5 * leaps.square().sum(2)
-                state[_LEAPS] = own + pad(state[_LEAPS][..., 1:], (0, 1))
-                so_far = so_far + state[_LEAPS][..., 0].logsumexp(1) - math.log(len(leaps))
-            state[_DELAYS] = state[_DELAYS].logaddexp(so_far) if self.k > stretch.steps[0] else so_far
-        if wave is not None:
-            state[_ON_WAVES] = torch.addcmul(state[_ON_WAVES], xi[..., None], wave)
-        if may_kick:
-            density = 0.5 * (1 - _KICK_SD**-2) * xi.square().sum(1) - xi.shape[1] * math.log(_KICK_SD)
-            state[_KICKS] = density if left + 1 == stretch.kicks else state[_KICKS].logaddexp(density)
-        if not left:
-            log_ratio = log_ratio - stretch.log_mixture(state)
-        return Draw(noise, log_ratio, state)
-
-    def sample_across(self, frame: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
-        raise NotImplementedError("A stretch holds no step of a landing that must take place.")
-
-    def _assign(self, generator: torch.Generator | None) -> Memory:
-        mean, stretch = self.controlled.mean.detach(), self.stretch
-        bounds = stretch.each(mean).cumsum(0)
-        component = torch.searchsorted(bounds, uniform((len(mean),), mean, generator) * bounds[-1])
-        state = {COMPONENT: component, EXPLORATORY: component > FREE, LOG_RATIO: torch.zeros_like(mean[:, 0])}
-        if stretch.waves is not None:
-            amplitudes = mean.new_tensor([0, 0, *_AMPLITUDES, 0])[component.clamp_max(_KICKED), None, None]
-            pushes = amplitudes * quick_normal((*mean.shape, stretch.waves.shape[1]), mean, generator)
-            state |= {PUSHES: pushes, _ON_WAVES: torch.zeros_like(pushes)}
-        if stretch.leaps is not None:
-            state[_WAY] = (uniform((len(mean),), mean, generator) * len(stretch.leaps)).long()
-            state[_LEAPS] = mean.new_zeros(len(mean), *stretch.leaps.shape[:2])
-        return state
-
-
-class OpenEndedLaw(DefensiveLaw):
-    """Mixes in free paths only. Each step has the mixture's law given the past, so every ratio is final."""
-
-    def sample(self, generator: torch.Generator | None) -> Draw:
-        law, share = self.controlled, self.stretch.shares.free
-        if self.k == self.stretch.steps[0]:
-            odds = torch.full_like(law.mean[:, 0], math.log(share / (1 - share)))
-        else:
-            odds = self.memory[_FREE_ODDS]
+        law = self.controlled
+        odds = torch.full_like(law.mean[:, 0], math.log(self.share / (1 - self.share)))
+        odds = odds if self.memory is None else self.memory[_FREE_ODDS]
         xi = quick_normal(law.mean.shape, law.mean, generator)
         is_free = uniform(odds.shape, odds, generator) < odds.sigmoid()
         noise, log_ratio, _ = law.at(torch.where(is_free[:, None], law.whiten(xi - law.mean), xi))
         log_mixture = logsigmoid(-odds).logaddexp(logsigmoid(odds) + log_ratio)
         return Draw(noise, log_ratio - log_mixture, {_FREE_ODDS: (odds + log_ratio).detach()})
+
+    def across(self, frame: Tensor, xi: Tensor) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError("No landing must take place at such a step.")

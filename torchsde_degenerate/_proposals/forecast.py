@@ -12,8 +12,9 @@ exact for a linear SDE, and for any smooth one in the last steps, where the cont
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -21,10 +22,11 @@ from torch import Tensor
 
 from .._base.calculus import jacobian, zeroed
 from .._base.limits import CACHE_VALUES
-from .._base.linalg import cholesky_pair, log_diagonal, matvec
-from .._conditions.observation import Observation
-from .._sde.chain import Chain, Transition
-from .._sde.noise import Sigma
+from .._base.linalg import cholesky_pair, for_rows, log_diagonal, matvec
+from .._compile.trees import mapped, row_of
+from .._conditions.observation import Observation, Reading
+from .._sde.chain import Chain
+from .._sde.transitions import Transition
 from .._smc.laws import LowRankScale
 from .guide import Advice
 
@@ -60,6 +62,69 @@ class Tables(NamedTuple):
     floor: Tensor  # The least step for differences of G.
 
 
+@dataclass
+class ForecastStep:
+    """A `ForecastGuide` as a kernel's tables, or one row of them.
+
+    Attributes:
+        reading: G, unless the `tables` forecast it directly.
+        near: How far along the grid the step is, if σ depends on the state.
+        whole: The step's length, of which a transition may take only the rest.
+        shared: The gain, if all states have the same.
+    """
+
+    tables: Tables
+    columns: Tensor
+    reading: Reading | None
+    near: Tensor | None
+    whole: Tensor
+    shared: Gain | None
+
+    def advise(self, transition: Transition, y: Tensor) -> Advice:
+        """Unless the SDE is linear, trust falls to zero far from the trial paths.
+
+        A guide that pushed on there would turn back every path of a mode that its trial paths missed.
+        """
+        z, gain = self.surprise(transition, y)
+        distance = (
+            ((transition.x - self.tables.centre) * self.tables.reach).abs().amax(1, keepdim=True).detach()
+        )
+        z = z * distance.clamp_max_(_DISTRUST).square_().square_().square_().neg_().exp_().to(z)
+        scale = LowRankScale(gain.rows, gain.shrink, gain.grow, gain.log_shrink)
+        return Advice(matvec(gain.rows.mT, z), scale, z)
+
+    def surprise(self, transition: Transition, y: Tensor) -> tuple[Tensor, Gain]:
+        """z, and the gain."""
+        forecast, H = self.forecast(transition)
+        gain, wanted = self.gain(transition, H), y.index_select(1, self.columns[0]) - self.tables.bias
+        return zeroed(matvec(gain.whiten, for_rows(wanted, forecast).to(forecast) - forecast)), gain
+
+    def forecast(self, transition: Transition) -> tuple[Tensor, Tensor | None]:
+        """The forecast of G, and H where it is not already part of L."""
+        tables, x = self.tables, transition.x
+        pull = (tables.persistence + transition.h).to(x) * matvec(tables.carry.to(x), transition.b)
+        forecast = tables.offset.to(x) + matvec(tables.on_state.to(x), x) + pull
+        if self.reading is None:
+            return forecast, None
+        variance = tables.future[0].diagonal() + tables.present[0]
+        return through_observe(self.reading, self.columns[0], forecast, variance, tables.floor[0])
+
+    def gain(self, transition: Transition, H: Tensor | None) -> Gain:
+        like, tables = transition.x, self.tables
+        if self.shared is not None:
+            return Gain(*(one.to(like) for one in self.shared[:-1]))
+        F, C = transition.sigma.left(tables.carry) * transition.h**0.5, tables.future
+        if self.near is not None:
+            # Near the end, later noise is as strong as it is here; far from it, as it usually is.
+            ratio = F.detach().square().sum(2) * (self.whole / transition.h) / tables.present
+            scale = (self.near * torch.where(ratio.isfinite(), ratio, 1) + 1 - self.near).sqrt()
+            C = C * scale[:, :, None] * scale[:, None]
+        if H is not None:
+            F, C = H.double() @ F, H.double() @ C @ H.double().mT
+        gain = Gain(*_gain_parts(F, C + tables.rest, like))
+        return gain if H is None else gain._replace(slope=H.to(like))
+
+
 @dataclass(frozen=True)
 class ForecastGuide:
     """Steers the `columns` of G. `is_additive` says that σ was the same on all trial paths."""
@@ -70,91 +135,62 @@ class ForecastGuide:
     is_affine: bool
     is_additive: bool
     tables: Tables
-    _cache: dict[Any, Any] = field(default_factory=dict, repr=False, init=False)
+
+    paces = None
 
     @property
     def num_inputs(self) -> int:
         return len(self.columns)
 
-    def advise(self, k: int, transition: Transition, y: Tensor, with_inputs: bool = True) -> Advice:
-        """Unless the SDE is linear, trust falls to zero far from the trial paths.
+    @property
+    def steered(self) -> int:
+        return self.chain.dynamics.K
 
-        A guide that pushed on there would turn back every path of a mode that its trial paths missed.
-        """
-        z, gain = self.surprise(k, transition, y)
-        centre, reach = self._step_tables(k, transition)[3:]
-        distance = ((transition.x - centre) * reach).abs().amax(1, keepdim=True).detach()
-        z = z * distance.clamp_max_(_DISTRUST).square_().square_().square_().neg_().exp_()
-        scale = LowRankScale(gain.rows, gain.shrink, gain.grow, gain.log_shrink)
-        return Advice(matvec(gain.rows.mT, z), scale, z)
+    def by_step(self, with_inputs: bool) -> ForecastStep:
+        return self._steps
+
+    def advise(self, k: int, transition: Transition, y: Tensor, with_inputs: bool = True) -> Advice:
+        return self._at(k, transition).advise(transition, y)
 
     def select(self, rows: Tensor) -> ForecastGuide:
         return self
 
-    def log_twist(self, k: int, x: Tensor) -> None:
-        return None
-
     def surprise(self, k: int, transition: Transition, y: Tensor) -> tuple[Tensor, Gain]:
-        """z, and the gain."""
-        forecast, H = self.forecast(k, transition)
-        gain = self._gain(k, transition, H)
-        miss = (y.index_select(1, self.columns) - self.tables.bias[k]).to(forecast) - forecast
-        return zeroed(matvec(gain.whiten, miss)), gain
+        return self._at(k, transition).surprise(transition, y)
 
     def gain(self, k: int, transition: Transition) -> Gain:
-        return self._gain(k, transition, None if self.is_affine else self.forecast(k, transition)[1])
+        step = self._at(k, transition)
+        return step.gain(transition, None if self.is_affine else step.forecast(transition)[1])
 
     def sensitivity(self, k: int, gain: Gain) -> Tensor:
         """−∂z/∂(next state), `(N or 1, k, n)`."""
         carry = self._carry(k).to(gain.whiten)
         return gain.whiten @ (carry if gain.slope is None else gain.slope @ carry)
 
-    def forecast(self, k: int, transition: Transition) -> tuple[Tensor, Tensor | None]:
-        """The forecast of G, and H where it is not already part of L."""
-        offset, on_state, on_drift = self._step_tables(k, transition)[:3]
-        forecast = torch.addmm(torch.addmm(offset, transition.x, on_state), transition.b, on_drift)
-        if self.is_affine:
-            return forecast, None
-        tables = self.tables
-        variance = tables.future[k].diagonal() + tables.present[k]
-        return through_observe(self.observation, self.columns, forecast, variance, tables.floor)
-
     def _carry(self, k: int) -> Tensor:
         return self.tables.carry[min(k, len(self.tables.carry) - 1)]
 
-    def _is_whole(self, k: int, transition: Transition) -> bool:
-        return transition.h == self.observation.dynamics.hs[k]
+    def _at(self, k: int, transition: Transition) -> ForecastStep:
+        step = row_of(self._steps, k)
+        return step if transition.h == self.chain.dynamics.hs[k] else replace(step, shared=None)
 
-    def _step_tables(self, k: int, transition: Transition) -> tuple[Tensor, ...]:
-        dynamics, like = self.observation.dynamics, transition.x
-        if len(self.tables.carry) == 1 or not self._is_whole(
-            k, transition
-        ):  # A large state, or off the grid.
-            return self._lines(slice(k, k + 1), transition.h, like)[0]
-        if (key := ("lines", like.dtype)) not in self._cache:
-            self._cache[key] = self._lines(slice(None), dynamics.clock.diff()[:, None], like)
-        return self._cache[key][k]
+    @cached_property
+    def _steps(self) -> ForecastStep:
+        clock = self.chain.dynamics.clock[:, None]
+        with torch.inference_mode(False), torch.no_grad():
+            step = ForecastStep(
+                self.tables._replace(floor=self.tables.floor[None]),
+                self.columns[None],
+                None if self.is_affine else self.observation.reading(self.columns[:0]),
+                None if self.is_additive else (clock[:-1] - clock[0]) / (clock[-1] - clock[0]),
+                clock.diff(dim=0),
+                self._shared_gains() if self.is_additive and self.is_affine else None,
+            )
+            return mapped(lambda table: table[:, None], step)
 
-    def _lines(self, steps: slice, h: Tensor | float, like: Tensor) -> list[tuple[Tensor, ...]]:
-        tables, rows = self.tables, slice(None) if len(self.tables.carry) == 1 else steps
-        with torch.inference_mode(False):
-            on_drift = (tables.persistence[steps] + h)[..., None] * tables.carry[rows]
-            line = tables.offset[steps], tables.on_state[rows].mT, on_drift.mT
-            region = tables.centre[rows], tables.reach[rows]
-            return list(zip(*(part.to(like, copy=True) for part in (*line, *region))))
-
-    def _gain(self, k: int, transition: Transition, H: Tensor | None) -> Gain:
-        like = transition.x
-        if not (self.is_additive and self.is_affine and self._is_whole(k, transition)):
-            return self._own_gain(k, transition.sigma, transition.h, H, like)
-        if (key := ("gains", like.dtype)) not in self._cache:
-            with torch.inference_mode(False), torch.no_grad():
-                self._cache[key] = self._shared_gains(like)
-        return self._cache[key][k]
-
-    def _shared_gains(self, like: Tensor) -> list[Gain]:
+    def _shared_gains(self) -> Gain:
         """Those of all steps, a block at a time."""
-        dynamics, tables, gains = self.observation.dynamics, self.tables, list[Gain]()
+        dynamics, tables, blocks = self.observation.dynamics, self.tables, []
         x, size = (
             self.observation.pool.states[:1].clone(),
             1 + CACHE_VALUES // (len(self.columns) * dynamics.d),
@@ -162,24 +198,8 @@ class ForecastGuide:
         for steps in torch.arange(dynamics.K, device=x.device).split(size):
             Fs = [self.chain.at(k, x)[1].left(self._carry(k)[None]) for k in steps.tolist()]
             F = torch.cat(Fs) * dynamics.clock.diff()[steps, None, None].sqrt()
-            parts = _gain_parts(F, tables.future[steps] + tables.rest[steps], like)
-            gains += [Gain(*one) for one in zip(*(part.split(1) for part in parts))]
-        return gains
-
-    def _own_gain(self, k: int, sigma: Sigma, h: float, H: Tensor | None, like: Tensor) -> Gain:
-        dynamics, tables = self.observation.dynamics, self.tables
-        F = sigma.left(self._carry(k)[None]) * math.sqrt(h)
-        C = tables.future[None, k]
-        if not self.is_additive:
-            # Near the end, later noise is as strong as it is here; far from it, as it usually is.
-            near = float((dynamics.ts[k] - dynamics.ts[0]) / (dynamics.ts[-1] - dynamics.ts[0]))
-            ratio = F.detach().square().sum(2) * (dynamics.hs[k] / h) / tables.present[k]
-            scale = (near * torch.where(ratio.isfinite(), ratio, 1) + 1 - near).sqrt()
-            C = C * scale[:, :, None] * scale[:, None]
-        if H is not None:
-            F, C = H.double() @ F, H.double() @ C @ H.double().mT
-        gain = Gain(*_gain_parts(F, C + tables.rest[k], like))
-        return gain if H is None else gain._replace(slope=H.to(like))
+            blocks.append(_gain_parts(F, tables.future[steps] + tables.rest[steps], x))
+        return Gain(*map(torch.cat, zip(*blocks)))
 
 
 def _gain_parts(F: Tensor, C: Tensor, like: Tensor) -> list[Any]:
@@ -195,18 +215,17 @@ def _gain_parts(F: Tensor, C: Tensor, like: Tensor) -> list[Any]:
     log_a, log_b = log_diagonal(A), log_diagonal(B)
     parts += [log_b - log_a, log_a]
     sound = (log_a + log_b).isfinite()
-    if not sound.all():  # Where the forecast overflows, there is no advice.
-        parts = [torch.where(sound.view(-1, *[1] * (part.ndim - 1)), part, 0) for part in parts]
-    return [part.to(like) for part in parts]
+    # Where the forecast overflows, there is no advice.
+    return [torch.where(sound.view(-1, *[1] * (part.ndim - 1)), part, 0).to(like) for part in parts]
 
 
 def through_observe(
-    observation: Observation, columns: Tensor, state: Tensor, variance: Tensor, floor: Tensor
+    reading: Callable[[Tensor], Tensor], columns: Tensor, state: Tensor, variance: Tensor, floor: Tensor
 ) -> tuple[Tensor, Tensor]:
     """G and H at a forecast of the state, with H a secant over the `variance` still to come."""
 
     def observe(x: Tensor) -> Tensor:
-        return observation.value(x).index_select(1, columns)
+        return reading(x).index_select(1, columns)
 
     with torch.no_grad():
         slopes = jacobian(observe, state.detach(), (0.5 * variance.sqrt() + floor).to(state), len(columns))

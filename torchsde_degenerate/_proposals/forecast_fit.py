@@ -144,7 +144,7 @@ class _Sweep:
         return b, L, intercept, B, torch.stack(added)
 
     def _error_in_g(self, state: Tensor, variance: Tensor, driven: Tensor) -> Tensor:
-        forecast, H = through_observe(self.observation, self.columns, state, variance, self.floor)
+        forecast, H = through_observe(self.observation.value, self.columns, state, variance, self.floor)
         return zeroed(self.g - forecast - matvec(H, driven))
 
 

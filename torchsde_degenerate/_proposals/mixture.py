@@ -8,17 +8,47 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._base.calculus import zeroed
-from .._base.linalg import cholesky_pair, identity_like, log_diagonal
-from .._sde.chain import Transition
-from .._sde.context import by_row
+from .._base.linalg import cholesky_pair, for_rows, identity_like, log_diagonal
+from .._sde.transitions import Transition
 from .._smc.laws import FullScale
-from .smoother import SeriesGuide
+from .smoother import SeriesGuide, Twist
+
+
+class _Twists(NamedTuple):
+    """Those of the modes with their `levels`, as a kernel's tables or one row of them."""
+
+    parts: tuple[Twist, ...]
+    levels: Tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.each(x).logsumexp(1)
+
+    def each(self, x: Tensor) -> Tensor:
+        return torch.stack([part(x) for part in self.parts], 1) + for_rows(self.levels, x)
+
+
+class _MixedLaw(NamedTuple):
+    parts: tuple[Any, ...]
+    twists: _Twists
+
+    def __call__(self, transition: Transition) -> tuple[Tensor, FullScale]:
+        shifts, scales = zip(*(part(transition) for part in self.parts))
+        shares = zeroed(self.twists.each(transition.x.detach()).softmax(1))[..., None]
+        shift = (shares * (each := zeroed(torch.stack(shifts, 1)))).sum(1)
+        gaps = each - shift[:, None]
+        covariance = (shares * gaps).mT @ gaps
+        for share, scale in zip(shares.unbind(1), scales):
+            covariance = covariance + share[..., None] * for_rows(scale.matrix @ scale.matrix.mT, shift)
+        root, inverse = cholesky_pair(covariance)
+        is_sound = (root + inverse).sum((1, 2), keepdim=True).isfinite()
+        root, inverse = (torch.where(is_sound, one, identity_like(root)) for one in (root, inverse))
+        return shift, FullScale(root, inverse, log_diagonal(root))
 
 
 @dataclass(frozen=True)
@@ -50,26 +80,17 @@ class MixtureGuide(SeriesGuide):
     def with_modes(self, parts: Sequence[SeriesGuide]) -> MixtureGuide:
         return replace(self, parts=parts)
 
-    def later_score(self, k: int, x: Tensor) -> Tensor:
-        return self._scores(k, x).logsumexp(1)
+    @property
+    def later(self) -> _Twists:
+        return _Twists(tuple(part.later for part in self.parts), self.levels)
+
+    @property
+    def laws(self) -> _MixedLaw:
+        return _MixedLaw(tuple(part.laws for part in self.parts), self.later)
+
+    @property
+    def _own(self) -> _MixedLaw:
+        return _MixedLaw(tuple(part._own for part in self.parts), self.later)
 
     def start_score(self, x: Tensor) -> Tensor:
-        scores = torch.stack([part.start_score(x) for part in self.parts], 1)
-        return (scores + by_row(self.levels[0], x)).logsumexp(1)
-
-    def step_law(self, k: int, transition: Transition) -> tuple[Tensor, FullScale]:
-        shifts, scales = zip(*(part.step_law(k, transition) for part in self.parts))
-        shares = zeroed(self._scores(k, transition.x.detach()).softmax(1))[..., None]
-        shift = (shares * (each := zeroed(torch.stack(shifts, 1)))).sum(1)
-        gaps = each - shift[:, None]
-        covariance = (shares * gaps).mT @ gaps
-        for share, scale in zip(shares.unbind(1), scales):
-            own = cast(FullScale, scale).matrix
-            covariance = covariance + share[..., None] * by_row(own @ own.mT, shift)
-        root, inverse = cholesky_pair(covariance)
-        is_sound = (root + inverse).sum((1, 2), keepdim=True).isfinite()
-        root, inverse = (torch.where(is_sound, one, identity_like(root)) for one in (root, inverse))
-        return shift, FullScale(root, inverse, log_diagonal(root))
-
-    def _scores(self, k: int, x: Tensor) -> Tensor:
-        return torch.stack([part.later_score(k, x) for part in self.parts], 1) + by_row(self.levels[k], x)
+        return _Twists(tuple(part.start_tables() for part in self.parts), self.levels[0])(x)

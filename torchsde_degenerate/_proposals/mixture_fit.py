@@ -14,7 +14,9 @@ from torch import Tensor
 
 from .._base.calculus import zeroed
 from .._base.limits import paths_within_budget
+from .._base.linalg import matvec
 from .._base.random import normal
+from .._compile.scan import Kernel, Random
 from .mixture import MixtureGuide
 from .model import Model
 from .sigma_points import Belief, SigmaPoints
@@ -58,12 +60,21 @@ class _RandomSmoother(ScoringSmoother):
     """`boldness` `(groups, 1)` scales what each group's filter draws."""
 
     boldness: Tensor
-    generator: torch.Generator
 
-    def _predicted(self, mean: Tensor, covariance: Tensor, noise: Tensor) -> Belief:
-        root = SigmaPoints(Belief(mean, _DRAWN * noise), 0 * self.floor, 0).root
-        draw = zeroed(root @ normal((*mean.shape, 1), mean, self.generator))[..., 0]
-        return Belief(mean + self.boldness * draw, covariance + (1 - _DRAWN) * noise)
+    def _noising(self) -> Kernel:
+        return Kernel(
+            _drawn, range(self.K), {"boldness": self.boldness[None], "xi": Random("normal", self.floor.shape)}
+        )
+
+
+def _drawn(
+    boldness: Tensor, xi: Tensor, mean: Tensor, covariance: Tensor, added: Tensor
+) -> dict[str, Tensor]:
+    root = SigmaPoints(Belief(mean, _DRAWN * added), torch.zeros_like(mean), 0).root
+    return {
+        "mean": mean + boldness * zeroed(matvec(root, xi)),
+        "covariance": covariance + (1 - _DRAWN) * added,
+    }
 
 
 def _tried(model: Model, tries: int, generator: torch.Generator) -> tuple[SeriesGuide, Tensor]:
@@ -81,7 +92,10 @@ def _tried(model: Model, tries: int, generator: torch.Generator) -> tuple[Series
     starts, log_priors = far_starts(model.chain.start, prior, generator)
     is_far = (order % 3 == 2) & (log_priors > -math.inf)
     prior = prior._replace(mean=torch.where(is_far[:, None], starts, prior.mean))
-    smoother.prior = smoother._predicted(prior.mean, 0 * prior.covariance, prior.covariance)
+    xi = normal(prior.mean.shape, prior.mean, generator)
+    smoother.prior = Belief(
+        **_drawn(smoother.boldness, xi, prior.mean, 0 * prior.covariance, prior.covariance)
+    )
     belief, smoother.prior = smoother._filtered(), prior
     belief.mean[:, order == 0] = math.nan
     belief = kept(belief, Belief(guide.twists.mean, guide.twists.covariance))

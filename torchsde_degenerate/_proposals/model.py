@@ -14,15 +14,15 @@ from torch import Tensor
 
 from .._base.calculus import zeroed
 from .._base.errors import FINER, TooCoarse
-from .._base.tracing import tracing
+from .._base.linalg import by_row
 from .._conditions.evidence import Evidence, Given
 from .._conditions.study import code_owners
 from .._sde.chain import START, Chain
-from .._sde.context import Context, by_row
+from .._sde.context import Context
 from .._sde.dynamics import Dynamics
 from .._sde.modes import few_threads, simulating
-from .._smc.protocols import Condition, Particles
-from .._smc.step import RESAMPLE_BELOW, Observer, run, unborn
+from .._smc.protocols import Condition, Observer, Particles
+from .._smc.step import RESAMPLE_BELOW, System, unborn
 from .control import Control
 from .defensive import Shares
 from .forecast import ForecastGuide
@@ -178,10 +178,19 @@ class Model:
         breaks = guide.nodes if isinstance(guide, SeriesGuide) and resamples else []
         breaks = [*breaks, self.dynamics.K] if evidence.route or not breaks else breaks
         by_node = {node: _WARY if node in self.uneven_nodes else shares for node in breaks}
-        stretches = defensive_stretches(self.dynamics.clock.diff(), condition, by_node, self.leaps)
-        stretches |= open_ended_stretches(evidence.early_steps, condition, shares.free)
-        floor, rests = shares.free if resamples else 0.0, evidence.observation is None
-        return ControlledProposal(self.control, self.shown(y), source, stretches, floor, rests, inflation)
+        dictated, route = condition.dictated, evidence.route
+        return ControlledProposal(
+            self.control,
+            self.shown(y),
+            source,
+            defensive_stretches(dictated, by_node),
+            open_ended_stretches(evidence.early_steps, dictated, shares.free),
+            self.leaps,
+            shares.free if resamples else 0.0,
+            route is not None and route.reach is not None,
+            evidence.observation is None,
+            inflation,
+        )
 
     def draw(
         self,
@@ -196,14 +205,11 @@ class Model:
         """`count` particles for each y, through the first `steps` steps or all."""
         first, below = unborn(len(proposal.y), count, proposal.y.device), resample_below * self.resamples
         span = range(START, self.dynamics.K if steps is None else steps)
-        with tracing():
-            return run(self.chain, condition, proposal, span, first, generator, observers, below)
+        return System(self.chain, condition, proposal, span, first, generator, observers, below).run()
 
     def prepared(self, y: Tensor, shares: Shares | None = None) -> tuple[Given, ControlledProposal]:
         given = self.evidence.given(y)
-        proposal = self.proposal(y, given, shares)
-        proposal.last_potential = None if self.evidence.is_series else given.sharp_potential
-        return given, proposal
+        return given, self.proposal(y, given, shares)
 
     def start_inputs(self, scorer: ControlNetwork, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """The features of `scorer` for starts `x`, and the guide's log p(y | x)."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +14,28 @@ from .._base.inputs import as_tensor, check_count, check_shape
 from .._base.limits import CALL_VALUES, LARGEST_STATE
 from .._sde.paths import Paths
 
-Moment = tuple[Tensor, Tensor, Tensor]  # A column for each time.
-
 _CHANNEL_WIDTH = 16
 _COUPLING = 0.1  # Slows the layers that see all channels at once, which learn from far fewer examples.
+
+
+class Moment(NamedTuple):
+    """All that a network's features need of one time, or of one for each state."""
+
+    times: Tensor  # Their own three.
+    overall: tuple[Tensor, Tensor]  # The state's shift and gain, over all times,
+    local: tuple[Tensor, Tensor] | None  # and at this one.
+    of_y: tuple[Tensor, Tensor]
+
+    def features(self, x: Tensor, y: Tensor, z: Tensor | None) -> Tensor:
+        # Features go along the first axis, where each is one long vector operation.
+        columns, dtype = x.T.contiguous(), self.times.dtype
+        rows = [self.times.T, (columns - self.overall[0].T).to(dtype) * self.overall[1].T]
+        rows.append(((y - self.of_y[0]) * self.of_y[1]).to(dtype).T)
+        if self.local is not None:
+            rows.append(3 * ((columns - self.local[0].T).to(dtype) * self.local[1].T).tanh())
+        if z is not None:
+            rows.append(4 * (z.T.to(dtype) / 4).tanh())
+        return torch.cat([row.expand(-1, len(x)) for row in rows]).clamp(-100, 100).T
 
 
 class _ChannelNetwork(nn.Module):
@@ -124,29 +142,16 @@ class ControlNetwork(nn.Module):
 
     def features(self, t: Tensor | float, x: Tensor, y: Tensor, z: Tensor | None = None) -> Tensor:
         """`(N, size)`, in the dtype of the statistics. `z` holds the `extra` inputs, already standard."""
-        return self.features_at(self.moment(t), x, y, z)
+        return self.moment(t).features(x, y, z)
 
     def moment(self, t: Tensor | float) -> Moment:
-        """All that the features need of the time: their own three, and the state's local shift and gain."""
         share = self._share(t).reshape(-1)
-        left = self._left(share)
-        times = torch.stack([3 * share - 1.5, 0.6 * left.log() + 0.6, 4 * left.sqrt() - 2.6])
-        if not self.local:
-            return times, times[:0], times[:0]
-        k = torch.searchsorted(self.grid, share + 1e-7, right=True).clamp_min(1)
-        return times, self.shift[k].T, self.gain[k].T / 3
-
-    def features_at(self, moment: Moment, x: Tensor, y: Tensor, z: Tensor | None) -> Tensor:
-        times, shift, gain = moment
-        # Features go along the first axis, where each is one long vector operation.
-        columns, dtype = x.T.contiguous(), self.grid.dtype
-        rows = [times, (columns - self.shift[:1].T).to(dtype) * self.gain[:1].T]
-        rows.append(((y - self.y_shift) * self.y_gain).to(dtype).T)
+        left, local = self._left(share), None
+        times = torch.stack([3 * share - 1.5, 0.6 * left.log() + 0.6, 4 * left.sqrt() - 2.6], 1)
         if self.local:
-            rows.append(3 * ((columns - shift).to(dtype) * gain).tanh())
-        if z is not None:
-            rows.append(4 * (z.T.to(dtype) / 4).tanh())
-        return torch.cat([row.expand(-1, len(x)) for row in rows]).clamp(-100, 100).T
+            k = torch.searchsorted(self.grid, share + 1e-7, right=True).clamp_min(1)
+            local = self.shift[k], self.gain[k] / 3
+        return Moment(times, (self.shift[:1], self.gain[:1]), local, (self.y_shift[None], self.y_gain[None]))
 
     def body(self, features: Tensor) -> Tensor:
         """`(N, d + reshaping)`, before scaling."""

@@ -4,154 +4,148 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from .._compile.scan import Hook, Kernel, Random, Stages
+from .._compile.state import State
 from .._conditions.audit import EarlySteps
-from .._conditions.route import REACHED_AT
-from .._sde.chain import START, Move, Transition
+from .._sde.chain import START
 from .._smc.faults import is_ordinary
 from .._smc.laws import GaussianLaw
-from .._smc.protocols import EXPLORATORY, Condition, Draw, Particles, StepLaw
-from .candidates import CandidateLaw
-from .control import Control, ControlledLaw
-from .defensive import Shares, Stretch, slow_waves
+from .._smc.protocols import EXPLORATORY, Memory, StepLaw
+from .._smc.splitting import Splitting
+from .._smc.step import System
+from .control import Control
+from .defensive import COMPONENT, CONTROLLED, OpenEndedLaw, Shares, Stretch, defended, deflated
+from .smoother import SeriesGuide
 from .starts import Source, StartLaw
 
 
 @dataclass
-class InflatedLaw:
-    """Samples the chain with its noise times `inflation`, under the same control. Only for searching."""
-
-    law: StepLaw
-    inflation: float
-    controlled: ControlledLaw
-
-    def sample(self, generator: torch.Generator | None) -> Draw:
-        noise, log_ratio, memory = self.law.sample(generator)
-        return Draw(
-            self.inflation * noise, log_ratio, memory | {EXPLORATORY: torch.ones_like(noise[:, 0]).bool()}
-        )
-
-    def sample_across(self, frame: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
-        return self.law.sample_across(frame, generator)
-
-
-@dataclass
 class ControlledProposal:
-    """The step's `Proposal`: the control's law, mixed with defensive paths.
+    """The sampler's `Proposal`: the control's law, mixed with defensive paths.
 
     Attributes:
         y: `(B, k)`, as the control takes it.
-        stretches: The defensive stretch that each step belongs to, if any.
+        open_ended: For each step of an early landing, that landing's steps and its share of free paths.
         twist_floor: The share of the resampled particles that is chosen without regard to the twist.
-        rests: Nothing is left to steer for once a path has met `reach`.
-        last_potential: By which the last step is chosen among candidates.
-        twist: In place of the guide's.
+        reaches, rests: Whether there is a `reach`, and nothing is left to steer for once a path has met it.
+        inflation: The factor on the chain's noise. Any but one is only for searching.
+        splitting: Its twist takes the place of the guide's.
     """
 
     control: Control
     y: Tensor
     source: Source
-    stretches: dict[int, Stretch]
+    stretches: Sequence[Stretch] = ()
+    open_ended: Mapping[int, Stretch] = field(default_factory=dict)
+    leaps: Tensor | None = None
     twist_floor: float = 0.0
+    reaches: bool = False
     rests: bool = False
     inflation: float = 1.0
-    last_potential: Callable[[Tensor], Tensor] | None = None
-    twist: Callable[[int, Particles], Tensor | None] | None = None
+    splitting: Splitting | None = None
 
-    def law(self, k: int, particles: Particles, transition: Move) -> StepLaw:
-        if not isinstance(transition, Transition):
-            return StartLaw(self.source, len(particles.x))
-        controlled = self._controlled(k, particles, transition)
-        if self.control.network is not None and controlled.mean.sum().isnan():
-            self._check(controlled.mean, particles, transition)
-        controlled.transition = transition
-        deflated = (
-            controlled
-            if self.inflation == 1
-            else GaussianLaw(controlled.mean / self.inflation, controlled.scales)
+    @property
+    def checkpoints(self) -> Collection[int]:
+        if self.splitting is not None:
+            return self.splitting.marginals
+        return guide.nodes[:-1] if isinstance(guide := self.control.guide, SeriesGuide) else ()
+
+    def draws(self, system: System, free: np.ndarray) -> Stages:
+        dynamics, inflation = self.control.chain.dynamics, None
+        if self.inflation != 1:
+            inflation = dynamics.clock.new_full((1, 1, 1), self.inflation)
+
+        def begin(k: int, state: State) -> None:
+            state[COMPONENT] = torch.full_like(state["log_weights"], CONTROLLED)
+            if k in free[:1]:
+                self.law(k, state).sample(system.generator).enter(state)
+
+        plain = np.setdiff1d(free, [START, *(k for one in self.stretches for k in one.steps)])
+        return [
+            Hook(begin, [START]),
+            *self.control.stages(self.y, self.reaches, self.rests, partial(_check, system)),
+            Kernel(_drawn, plain, {"inflation": inflation, "xi": Random("normal", (dynamics.d,))}),
+            *defended(self.stretches, dynamics.clock.diff(), dynamics.d, self.leaps, inflation),
+            Kernel(_exploring, () if inflation is None else range(dynamics.K)),
+        ]
+
+    def law(self, k: int, state: State) -> StepLaw:
+        if k == START:
+            return StartLaw(self.source, state.lanes)
+        if (stretch := self.open_ended.get(k)) is None:
+            return state["law"]
+        return OpenEndedLaw(
+            state["law"], stretch.shares.free, None if k == stretch.steps[0] else cast(Memory, state)
         )
-        law = self.stretches[k].law(deflated, k, particles.memory) if k in self.stretches else deflated
-        if self.last_potential is not None and k + 1 == self.control.chain.dynamics.K:
-            return CandidateLaw(law, controlled, transition, self.last_potential)
-        return law if self.inflation == 1 else InflatedLaw(law, self.inflation, controlled)
 
-    def log_twist(self, k: int, particles: Particles, transition: Move | None = None) -> Tensor | None:
-        if self.twist is not None:
-            return self.twist(k, particles)
-        guide = self.control.guide
-        if k == START or guide is None or (twist := guide.log_twist(k, particles.x.detach())) is None:
-            return None
-        if not self.twist_floor:
-            return twist
-        twist, weights = (part.view(particles.groups, -1) for part in (twist, particles.log_weights.detach()))
-        usual = (weights + twist).logsumexp(1, keepdim=True) - weights.logsumexp(1, keepdim=True)
-        return (twist + math.log1p(-self.twist_floor)).logaddexp(usual + math.log(self.twist_floor)).flatten()
+    def twists(self) -> Stages:
+        if not isinstance(guide := self.control.guide, SeriesGuide):
+            return []
+        nodes = np.array(guide.nodes[:-1], int)
+        return [Kernel(_twisted, nodes - 1, {"later": guide.later}, nodes)]
 
-    def _controlled(self, k: int, particles: Particles, transition: Transition) -> ControlledLaw:
-        num, y = len(particles.x), self.y
-        y = y if len(y) == 1 else y.repeat_interleave(num // len(y), 0)
-        if REACHED_AT not in particles.memory:
-            return self.control.law(k, transition, y, None)
-        reached = particles.memory[REACHED_AT] < math.inf
-        if not self.rests or not reached.any():
-            return self.control.law(k, transition, y, reached[:, None].to(y))
-        rows, mean = (~reached).nonzero()[:, 0], y.new_zeros(num, transition.d)
-        law = ControlledLaw(mean[:0])
-        if len(rows):
-            law = self.control.law(k, transition.select(rows), y[:1], y.new_zeros(len(rows), 1))
-        law.mean, law.rows = mean.index_copy(0, rows, law.mean), rows
-        if law.reshaping is not None:
-            law.reshaping = _scattered(law.reshaping, rows, num)
-        law.scales = [type(scale)(*(_scattered(part, rows, num) for part in scale)) for scale in law.scales]
-        return law
+    def log_twist(self, k: int, state: State) -> Tensor | None:
+        if self.splitting is not None:
+            return self.splitting.log_twist(k, state["x"], state["log_weights"])
+        return self.floored(state["twist"], state["log_weights"]) if self.twist_floor else state["twist"]
 
-    @staticmethod
-    def _check(mean: Tensor, particles: Particles, transition: Transition) -> None:
-        """A control may fail where the SDE does, and on paths that we sent far afield."""
-        failed = mean.isnan().any(1) & transition.b.isfinite().all(1) & is_ordinary(particles)
-        if failed.any():
-            raise ValueError(
-                f"The control gave NaN for {int(failed.sum())} of {len(failed)} states. It must be finite "
-                "wherever the SDE goes."
-            )
+    def floored(self, twist: Tensor, log_weights: Tensor) -> Tensor:
+        """The guide's `twist` `(..., N)`, mixed with its mean in each group."""
+        own, weights = (one.detach().unflatten(-1, (len(self.y), -1)) for one in (twist, log_weights))
+        usual = (weights.log_softmax(-1) + own).logsumexp(-1, keepdim=True)
+        return (
+            (own + math.log1p(-self.twist_floor)).logaddexp(usual + math.log(self.twist_floor)).view_as(twist)
+        )
 
 
-def controlled_part(law: Any) -> ControlledLaw:
-    """The control's own law, within any that `ControlledProposal` gives after the start."""
-    return getattr(law, "controlled", law)
+def _drawn(inflation: Tensor | None, xi: Tensor, law: GaussianLaw) -> dict[str, Any]:
+    noise, log_ratio, _ = deflated(law, inflation).at(xi)
+    return {"noise": noise if inflation is None else inflation * noise, "log_ratio": log_ratio}
 
 
-def _scattered(values: Tensor, rows: Tensor, num: int) -> Tensor:
-    return values.new_zeros(num, *values.shape[1:]).index_copy(0, rows, values)
+def _exploring(log_weights: Tensor) -> dict[str, Tensor]:
+    return {EXPLORATORY: torch.ones_like(log_weights, dtype=torch.bool)}
 
 
-def defensive_stretches(
-    hs: Tensor, condition: Condition, shares: Mapping[int, Shares], leaps: Tensor | None = None
-) -> dict[int, Stretch]:
+def _twisted(later: Callable[[Tensor], Tensor], x: Tensor) -> dict[str, Tensor]:
+    return {"twist": later(x.detach())}
+
+
+def _check(system: System, k: int, state: State) -> None:
+    """A control may fail where the SDE does, and on paths that we sent far afield."""
+    failed = (
+        state["law"].mean.isnan().any(1) & state["b"].isfinite().all(1) & is_ordinary(system.particles(state))
+    )
+    if failed.any():
+        raise ValueError(
+            f"The control gave NaN for {int(failed.sum())} of {len(failed)} states. It must be finite "
+            "wherever the SDE goes."
+        )
+
+
+def defensive_stretches(dictated: Collection[int], shares: Mapping[int, Shares]) -> list[Stretch]:
     """One for each run of steps that no landing takes. `shares` holds up to each key, a grid point."""
-    stretches: dict[int, Stretch] = {}
+    stretches = []
     for (first, stop), own in zip(itertools.pairwise([0, *shares]), shares.values()):
-        for is_taken, run in itertools.groupby(range(first, stop) if any(own) else (), condition.dictates):
+        for is_taken, run in itertools.groupby(range(first, stop) if any(own) else (), dictated.__contains__):
             if not is_taken:
                 steps = list(run)
-                waves = slow_waves(hs[steps]) if own.amplified else None
-                stretches |= dict.fromkeys(
-                    steps, Stretch(range(steps[0], steps[-1] + 1), own, waves, leaps=leaps)
-                )
+                stretches.append(Stretch(range(steps[0], steps[-1] + 1), own))
     return stretches
 
 
 def open_ended_stretches(
-    early_steps: Mapping[int, EarlySteps], condition: Condition, free: float
+    early_steps: Mapping[int, EarlySteps], dictated: Collection[int], free: float
 ) -> dict[int, Stretch]:
     """One for the steps of each early landing, with that share of `free` paths."""
-    spans = [
-        range(last - early.steps, last + 1) for last, early in early_steps.items() if condition.dictates(last)
-    ]
-    return {k: Stretch(span, Shares(free), None, True) for span in spans if free for k in span}
+    spans = [range(last - early.steps, last + 1) for last, early in early_steps.items() if last in dictated]
+    return {k: Stretch(span, Shares(free)) for span in spans if free for k in span}

@@ -7,7 +7,6 @@ triangular matrix. Every table below is by step, and leaves out the last, where 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
@@ -16,10 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from .._base.calculus import zeroed
-from .._base.linalg import identity_like, log_diagonal
-from .._sde.chain import Transition
+from .._base.linalg import identity_like, log_diagonal, shrinkage, symmetric
+from .._compile.trees import row_of
+from .._sde.transitions import Transition
 from .._smc.laws import MixedScale, Scale
-from .scans import shrinkage, symmetric
 from .smoother import Twists
 from .smoother_end import EndGuide
 
@@ -106,15 +105,15 @@ class RefinedGuide(EndGuide):
         triangle = triangle.unflatten(2, (rank, rank))
         return shift @ frames.shifting, triangle + identity_like(triangle)
 
-    def _own(self, k: int, transition: Transition) -> tuple[Tensor, Scale]:
+    def step_law(self, k: int, transition: Transition) -> tuple[Tensor, Scale]:
         if k == len(self.frames.root):
-            return super()._own(k, transition)
-        step, (level, gain, *_) = slice(k, k + 1), self._shared[k]
-        shift, triangle = (part[0].to(gain) for part in self.corrections(step, transition.x[None]))
+            return super().step_law(k, transition)
+        step, usual = slice(k, k + 1), row_of(self._shared, k)(transition)[0]
+        shift, triangle = (part[0].to(usual) for part in self.corrections(step, transition.x[None]))
         root, inverse = self.frames.root[step], self.frames.inverse[step]
-        mean = torch.addmm(level[0], transition.mean, gain[0]) + shift @ root[0].T
+        mean = usual + shift @ root[0].T
         scale = MixedScale(triangle, root, inverse, self.frames.log_det[k] + log_diagonal(triangle))
-        return mean * math.sqrt(transition.h / self.dynamics.hs[k]), scale
+        return mean * (transition.h / self.dynamics.hs[k]) ** 0.5, scale
 
 
 def is_refinable(guide: EndGuide) -> bool:

@@ -12,8 +12,8 @@ from torch import Tensor
 from .._conditions.evidence import Given
 from .._smc.faults import Faults
 from .._smc.genealogy import Bottleneck, Families, family_shares
-from .._smc.protocols import Particles
-from .._smc.step import RESAMPLE_BELOW, Observer
+from .._smc.protocols import Observer, Particles
+from .._smc.step import RESAMPLE_BELOW
 from .._smc.tally import RunWeights, Tally
 from .model import Model
 from .proposal import ControlledProposal
@@ -61,7 +61,7 @@ def checked_run(
 ) -> Run:
     """As `Model.draw`, within `completely`. If it `audits` the landings, it may raise `Incomplete`."""
     families, bottleneck = Families(), Bottleneck()
-    faults = Faults(model.chain, proposal.y.new_zeros(len(proposal.y), dtype=torch.long))
+    faults = Faults(model.chain.move, proposal.y.new_zeros(len(proposal.y), dtype=torch.long))
     observers = [*observers, families, bottleneck, faults]
     particles = model.draw(given, proposal, count, generator, observers, steps, resample_below)
     if audits and given.audit.needed:

@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._base.calculus import zeroed
-from .._base.linalg import identity_like
-from .._conditions.term import Site
+from .._base.linalg import by_row, identity_like, inverse_and_logdet, shrinkage, symmetric
+from .._compile.scan import FLAG, Kernel, Stages
+from .._compile.trees import row_of
+from .._conditions.term import Potential, Site
 from .._smc.weights import normalised
-from .scans import shrinkage, symmetric
-from .sigma_points import SigmaPoints
+from .sigma_points import Belief, SigmaPoints
 
 _LARGEST_BLOCK = 8  # Values that a potential couples. Above this, its moments would be mostly noise.
 _WIDTHS = 1.2, 4.0, 1.5  # Of the quadrature's points: two around the cavity, and one around the posterior.
@@ -38,74 +39,125 @@ class Factor(NamedTuple):
         return self.gradient - self.precision @ (g - self.centre)
 
 
-def approximate(
-    site: Site, gaussian: Factor | None, rows: slice, points: SigmaPoints, earlier: Factor | None
-) -> tuple[Tensor, Tensor, Factor]:
-    """η and J about the mean of `points`, and the factor in G. `earlier` is already part of their belief."""
-    values = site.value(points.points.flatten(0, 2), rows).unflatten(0, points.points.shape[:3])
-    g, slopes, residual = points.moments(values)
-    H, g = points.in_state(slopes), g[..., None]
-    if gaussian is not None:
-        factor = Factor(*(part[rows] for part in gaussian))
-    else:
-        factor = _matched(site, rows, g, slopes @ slopes.mT + residual, earlier)
-    widened = H.mT @ shrinkage(factor.precision, residual)
-    return widened @ factor.gradient_at(g), symmetric(widened @ factor.precision @ H), factor
+class Observed(NamedTuple):
+    """G around a belief: its mean `g`, its slopes `H`, the covariance of what those miss, and its whole `spread`."""
+
+    g: Tensor
+    H: Tensor
+    residual: Tensor
+    spread: Tensor
+
+    @classmethod
+    def of(cls, potential: Potential, belief: Belief, floor: Tensor, eps: float) -> Observed:
+        points = SigmaPoints(belief, floor, eps)
+        values = potential.value(points.points.flatten(0, 1)).unflatten(0, points.points.shape[:2])
+        g, slopes, bends = points.spread(values)
+        return cls(
+            g[..., None], points.in_state(slopes), bends @ bends.mT, slopes @ slopes.mT + bends @ bends.mT
+        )
+
+    def information(self, factor: Factor) -> tuple[Tensor, Tensor]:
+        """η and J about the belief's mean."""
+        widened = self.H.mT @ shrinkage(factor.precision, self.residual)
+        return zeroed(widened @ factor.gradient_at(self.g)), zeroed(
+            symmetric(widened @ factor.precision @ self.H)
+        )
 
 
 def gaussian_factor(site: Site) -> Factor | None:
-    if (gaussian := site.gaussian()) is None:
+    if (gaussian := site.potential.gaussian()) is None:
         return None
     centre, precision = gaussian
     return Factor(torch.diag_embed(precision), centre[..., None], torch.zeros_like(centre[..., None]))
 
 
-def _matched(site: Site, rows: slice, g: Tensor, covariance: Tensor, earlier: Factor | None) -> Factor:
-    """Independent values, or else all of them as one, are blocks along an axis of their own."""
-    p = g.shape[-2]
-    size = p // site.score(g.mT, rows).shape[-1]
-    earlier = earlier or Factor(torch.zeros_like(covariance), g, torch.zeros_like(g))
-    if size > _LARGEST_BLOCK:
-        return earlier
+def matching(potential: Potential, earlier: Factor | None, like: Tensor, **options: Any) -> Stages:
+    """From the entry "observed" to "factor", for tables of a `potential` and of any factor that is part of the belief.
 
+    Independent values, or else all of them as one, are blocks along an axis of their own. `like` is a state.
+    """
+    one = row_of(potential, 0)
+    g = one.value(by_row(like[:1], one.y))
+    size = g.shape[1] // one.score(g).shape[1]
+    if size > _LARGEST_BLOCK:
+        return [Kernel(_unmatched, tables={"earlier": earlier}, **options)]
+    points = _standard_points(size).to(like)[None, None]
+    return [
+        Kernel(_cavity, tables={"earlier": earlier, "size": size}, **options),
+        Kernel(_zoomed, tables={"potential": potential, "points": points}, repeats=_MOST_ZOOMS, **options),
+        Kernel(_matched, tables={"earlier": earlier}, **options),
+    ]
+
+
+class _Moments(NamedTuple):
+    """The cavity is the belief without this potential. `root` whitens it, and the rest are in those coordinates."""
+
+    cavity: Tensor
+    root: Tensor
+    centre: Tensor
+    spread: Tensor
+    zooms: Tensor  # Since the peak was last out of reach.
+
+
+def _unmatched(earlier: Factor | None, observed: Observed) -> dict[str, Any]:
+    g = observed.g
+    return {"factor": earlier or Factor(torch.zeros_like(observed.spread), g, torch.zeros_like(g))}
+
+
+def _cavity(earlier: Factor | None, size: int, observed: Observed) -> dict[str, Any]:
     def blocks(matrix: Tensor) -> Tensor:
         return matrix.diagonal(0, -2, -1)[..., None, None] if size == 1 else matrix[..., None, :, :]
 
-    def whole(matrix: Tensor) -> Tensor:
-        return torch.diag_embed(matrix[..., 0, 0]) if size == 1 else matrix[..., 0, :, :]
-
-    # The cavity is the belief without this potential. `root` whitens it, and z is in those coordinates.
-    mean, own = g.unflatten(-2, (-1, size)), _root(blocks(covariance))
-    values, axes = torch.linalg.eigh(zeroed(identity_like(own) - own.mT @ blocks(earlier.precision) @ own))
+    known, g, own = _unmatched(earlier, observed)["factor"], observed.g, _root(blocks(observed.spread))
+    values, axes = _eigh(zeroed(identity_like(own) - own.mT @ blocks(known.precision) @ own))
     values = values.clamp(1e-8, 1)
     root = own @ axes * values.rsqrt()[..., None, :]
-    centre = root.mT @ earlier.gradient_at(g).unflatten(-2, (-1, size))
-    cavity, spread = mean - root @ centre, torch.diag_embed(values)
-    zooms = 0
-    for _ in range(_MOST_ZOOMS):
-        z, log_weights = _quadrature(centre, spread)
-        scores = site.score((cavity + root @ z).flatten(-3, -2).mT, rows).mT
-        weights = normalised((log_weights + scores).masked_fill(scores.isnan(), -math.inf))[..., None, :]
-        found = weights.any(-1, keepdim=True)
-        centre = (z * weights).sum(-1, keepdim=True)
-        # Where one point takes all the weight, the next round looks around it more closely. If that is the
-        # outermost, the peak lies further out, as for a datum that is many sds from its forecast.
-        is_outermost = centre.mT @ centre >= _OUTERMOST * (centre.mT @ z).amax(-1, keepdim=True)
-        is_outermost &= found & centre.any(-2, keepdim=True)
-        unsure = torch.where(is_outermost, 4, 0.25 * weights.square().sum(-1, keepdim=True).square()) * spread
-        unsure = unsure + is_outermost * identity_like(own)
-        spread = torch.where(found, ((z - centre) * weights) @ (z - centre).mT + unsure, identity_like(own))
-        if (zooms := 0 if is_outermost.any() else zooms + 1) == _ZOOMS:
-            break
-    values, axes = torch.linalg.eigh(spread)
-    inverse = torch.linalg.inv_ex(root).inverse
+    centre = root.mT @ known.gradient_at(g).unflatten(-2, (-1, size))
+    cavity = g.unflatten(-2, (-1, size)) - root @ centre
+    return {"moments": _Moments(cavity, root, centre, torch.diag_embed(values), torch.zeros_like(g[:, 0, 0]))}
+
+
+def _zoomed(potential: Potential, points: Tensor, moments: _Moments) -> dict[str, Any]:
+    cavity, root, centre, spread, zooms = moments
+    z, log_weights = _quadrature(centre, spread, points[0])
+    g = (cavity + root @ z).flatten(1, 2).mT
+    scores = potential.score(g.flatten(0, 1)).unflatten(0, g.shape[:2]).mT
+    weights = normalised((log_weights + scores).masked_fill(scores.isnan(), -math.inf))[..., None, :]
+    found, new = weights.sum(-1, keepdim=True) > 0, (z * weights).sum(-1, keepdim=True)
+    # Where one point takes all the weight, the next round looks around it more closely. If that is the
+    # outermost, the peak lies further out, as for a datum that is many sds from its forecast.
+    is_outermost = (
+        (new.mT @ new >= _OUTERMOST * (new.mT @ z).amax(-1, keepdim=True)) & found & new.any(-2, keepdim=True)
+    )
+    unsure = torch.where(is_outermost, 4, 0.25 * weights.square().sum(-1, keepdim=True).square()) * spread
+    unsure = unsure + is_outermost * identity_like(root)
+    newer = torch.where(found, ((z - new) * weights) @ (z - new).mT + unsure, identity_like(root))
+    is_due = zooms < _ZOOMS
+    centre, spread = (
+        torch.where(is_due[:, None, None, None], *pair) for pair in ((new, centre), (newer, spread))
+    )
+    zooms = torch.where(is_due & is_outermost.flatten(1).any(1), 0, zooms + 1)
+    return {"moments": _Moments(cavity, root, centre, spread, zooms), FLAG: zooms < _ZOOMS}
+
+
+def _matched(earlier: Factor | None, moments: _Moments) -> dict[str, Any]:
+    cavity, root, centre, spread, _ = moments
+    values, axes = _eigh(spread)
+    inverse = inverse_and_logdet(root.flatten(0, 1))[0].view_as(root)
     narrowing = (axes * (1 / values.clamp_min(1e-12) - 1).clamp_min(0)[..., None, :]) @ axes.mT
-    precision, gradient = zeroed(whole(inverse.mT @ narrowing @ inverse)), zeroed(inverse.mT @ centre)
-    factor = Factor(precision, zeroed(cavity + root @ centre).flatten(-3, -2), gradient.flatten(-3, -2))
-    if not earlier.precision.any() and not earlier.gradient.any():
-        return factor
+    precision, gradient = zeroed(inverse.mT @ narrowing @ inverse), zeroed(inverse.mT @ centre)
+    precision = torch.diag_embed(precision[..., 0, 0]) if root.shape[-1] == 1 else precision[:, 0]
+    factor = Factor(precision, zeroed(cavity + root @ centre).flatten(1, 2), gradient.flatten(1, 2))
+    if earlier is None:
+        return {"factor": factor}
     gradient = torch.lerp(earlier.gradient_at(factor.centre), factor.gradient, _DAMPING)
-    return Factor(torch.lerp(earlier.precision, factor.precision, _DAMPING), factor.centre, gradient)
+    return {
+        "factor": Factor(torch.lerp(earlier.precision, factor.precision, _DAMPING), factor.centre, gradient)
+    }
+
+
+def _eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    return (matrix[..., 0], torch.ones_like(matrix)) if matrix.shape[-1] == 1 else torch.linalg.eigh(matrix)
 
 
 def _root(covariance: Tensor) -> Tensor:
@@ -113,9 +165,8 @@ def _root(covariance: Tensor) -> Tensor:
     return torch.linalg.cholesky_ex(covariance + jitter).L
 
 
-def _quadrature(centre: Tensor, spread: Tensor) -> tuple[Tensor, Tensor]:
+def _quadrature(centre: Tensor, spread: Tensor, standard: Tensor) -> tuple[Tensor, Tensor]:
     """Points `(..., size, S)`, and their log weights for a standard normal."""
-    standard = _standard_points(centre.shape[-2]).to(centre)
     root, size = _WIDTHS[2] * _root(spread), centre.shape[-2]
     near = centre + root @ standard
     z = torch.cat([*((width * standard).expand_as(near) for width in _WIDTHS[:2]), near], -1)

@@ -7,29 +7,27 @@ reference path. With F = √h σ(x) and δ taken at x + h b(x), the step's noise
 
 from __future__ import annotations
 
-import bisect
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._base.calculus import zeroed
-from .._base.linalg import batch_last, cholesky_pair, identity_like, log_diagonal, matvec, product, row_sums
+from .._base.linalg import by_row, cholesky_pair, for_rows, identity_like, log_diagonal, matvec, row_sums
+from .._compile.kernels import compiled
+from .._compile.trees import mapped, row_of
 from .._conditions.term import Site
-from .._sde.chain import Transition
-from .._sde.context import by_row
 from .._sde.dynamics import Dynamics
 from .._sde.noise import Dense, Diagonal, Sigma
-from .._smc.laws import FullScale, LowRankScale, Scale
-from .guide import Advice
+from .._sde.transitions import Transition
+from .._smc.laws import FullScale, Scale
+from .guide import Advice, StepGuide
 from .sites import Factor
 
 _NOISE_RATIOS = 0.1, 10.0  # How far a particle's own σ may say that later noise differs from the usual.
-_SMALL_SIGMA = 16  # Entries, up to which a product and a sum are faster than a batched matrix product.
 _LARGE_SIDE = 16  # From which a product for each path is faster than the copies that one large product needs.
 
 
@@ -51,6 +49,71 @@ class Twists(NamedTuple):
         return (variances + 0.1 * variances.mean(0)).sqrt() + 2e-4 * self.mean.std(0)
 
 
+class Twist(NamedTuple):
+    """log ψ, less its value on the reference path. This and the next are a kernel's tables, or one row."""
+
+    mean: Tensor
+    J: Tensor
+    eta: Tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        gaps = x - for_rows(self.mean, x)
+        return row_sums(gaps * (for_rows(self.eta, x) - matvec(self.J, gaps) / 2))
+
+
+class SharedLaw(NamedTuple):
+    """Where σ is the same on all paths, so is the scale, and the mean is affine in the next state's."""
+
+    centre: Tensor
+    level: Tensor
+    gain: Tensor
+    scale: FullScale
+
+    def __call__(self, transition: Transition) -> tuple[Tensor, Scale]:
+        gaps = transition.mean - for_rows(self.centre, transition.x)
+        return for_rows(self.level, gaps) - matvec(self.gain, gaps), self.scale
+
+
+class OwnLaw(NamedTuple):
+    """With each particle's own σ. Where that is stronger than `usual`, so is the later noise."""
+
+    twist: Twist
+    usual: Tensor
+    elasticity: Tensor
+
+    def __call__(self, transition: Transition) -> tuple[Tensor, Scale]:
+        (mean, J, eta), sigma, h, x = self.twist, transition.sigma, transition.h, transition.x
+        pull = sigma.adjoint(for_rows(eta, x) - matvec(J, transition.mean - for_rows(mean, x)))
+        curvature = for_rows(sandwiched(sigma, J), x)
+        strength = curvature.detach().diagonal(0, 1, 2).sum(1, keepdim=True) * h
+        factor = (strength / for_rows(self.usual, x)).clamp(*_NOISE_RATIOS).pow(-for_rows(self.elasticity, x))
+        scale = posterior_scale(curvature * (h * factor)[..., None])
+        return matvec(scale.matrix, matvec(scale.matrix.mT, pull * (h**0.5 * factor))), scale
+
+
+class _Bearings(NamedTuple):
+    """A network's inputs: the time to the next datum, where the data put the state then and now, and the guide."""
+
+    leading: Tensor
+    ahead: Tensor
+    unit: Tensor
+    now: Tensor
+    gain: Tensor
+
+    def __call__(self, x: Tensor, shift: Tensor) -> Tensor:
+        leading, ahead, unit, now, gain = (by_row(one, x) for one in self)
+        return zeroed(torch.cat([leading, (x - ahead) / unit, now, shift * gain], 1))
+
+
+class SeriesStep(NamedTuple):
+    law: Callable[[Transition], tuple[Tensor, Scale]]
+    bearings: _Bearings | None
+
+    def advise(self, transition: Transition, y: Tensor) -> Advice:
+        shift, scale = self.law(transition)
+        return Advice(shift, scale, self.bearings and self.bearings(transition.x, shift))
+
+
 @dataclass(frozen=True)
 class SeriesGuide:
     """`nodes` are the grid points with a potential. `is_additive` says that σ is the same on all paths."""
@@ -65,26 +128,37 @@ class SeriesGuide:
     def num_inputs(self) -> int:
         return 3 + 3 * self.dynamics.n + self.dynamics.d
 
+    @property
+    def steered(self) -> int:
+        return self.nodes[-1]
+
+    @property
+    def paces(self) -> Tensor:
+        return self._following()[1].rsqrt()
+
+    @property
+    def is_muted(self) -> bool:
+        return not self.modes[0].twists.J.any()
+
+    @property
+    def laws(self) -> Any:
+        """By step: what gives the mean of the noise, and the root of its covariance."""
+        return self._shared if self.is_additive else self._own
+
+    @property
+    def later(self) -> Any:
+        """By grid point: about log p(the data after it | x)."""
+        return Twist(self.twists.mean, self.twists.later_J, self.twists.later_eta)
+
+    def by_step(self, with_inputs: bool) -> StepGuide:
+        return SeriesStep(self.laws, self._bearings if with_inputs else None)
+
     def advise(self, k: int, transition: Transition, y: Tensor, with_inputs: bool) -> Advice:
-        x = transition.x
-        if k >= self.nodes[-1]:  # A forecast.
-            nothing = x.new_zeros(1, 1, transition.d)
-            inputs = x.new_zeros(len(x), self.num_inputs) if with_inputs else None
-            same = LowRankScale(nothing, nothing, nothing, x.new_zeros(1))
-            return Advice(x.new_zeros(len(x), transition.d), same, inputs, 1e-30)
-        shift, scale = self.step_law(k, transition)
-        if not with_inputs:
-            return Advice(shift, scale, None)
-        following = self.nodes[bisect.bisect_right(self.nodes, k)]
-        left = float(self.dynamics.ts[following] - self.dynamics.ts[k])
-        return Advice(shift, scale, self._inputs(k, following, left, x, shift), left**-0.5)
+        bearings = row_of(self._bearings, k) if with_inputs else None
+        return SeriesStep(partial(self.step_law, k), bearings).advise(transition, y)
 
     def step_law(self, k: int, transition: Transition) -> tuple[Tensor, Scale]:
-        """The mean of the noise, and the root of its covariance."""
-        if not self.is_additive or transition.h != self.dynamics.hs[k]:
-            return self._own(k, transition)
-        level, gain, *parts = self._shared[k]
-        return _affine(level, gain, transition.mean), FullScale(*parts)
+        return row_of(self.laws if self._is_whole(k, transition) else self._own, k)(transition)
 
     @property
     def modes(self) -> Sequence[SeriesGuide]:
@@ -132,87 +206,78 @@ class SeriesGuide:
             self, twists=self.twists._replace(**{name: 0 * getattr(self.twists, name) for name in names})
         )
 
-    def log_twist(self, k: int, x: Tensor) -> Tensor | None:
-        return self.later_score(k, x) if k in self._checkpoints else None
-
-    def later_score(self, k: int, x: Tensor) -> Tensor:
-        """About log p(the data after grid point k | x), less that on the reference path."""
-        twists = self.twists
-        return _quadratic(twists.mean[k], twists.later_J[k], twists.later_eta[k], x)
-
-    def start_tables(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.twists.mean[0], self.twists.J[0], self.twists.eta[0]
+    def start_tables(self) -> Twist:
+        return Twist(self.twists.mean[0], self.twists.J[0], self.twists.eta[0])
 
     def start_score(self, x: Tensor) -> Tensor:
         """About log p(y | x0), for starts that are ordered by group."""
-        return _quadratic(*self.start_tables(), x)
+        return self.start_tables()(x)
+
+    def _is_whole(self, k: int, transition: Transition) -> bool:
+        return bool(transition.h == self.dynamics.hs[k])
 
     @cached_property
-    def _checkpoints(self) -> frozenset[int]:
-        return frozenset(self.nodes[:-1])
+    def _shared(self) -> SharedLaw:
+        twists, shape = self.twists, self.twists.F.shape[:2]
+        tables = (one.flatten(0, 1) for one in (twists.F, twists.J[1:], twists.eta[1:]))
+        with torch.inference_mode(False), torch.no_grad():
+            found = compiled(_shared_parts, shape.numel(), **dict(zip(("F", "J", "eta"), tables)))
+            return SharedLaw(twists.mean[1:].clone(), *by_step(found, shape))
 
     @cached_property
-    def _shared(self) -> list[tuple[Tensor, ...]]:
-        """For each step: the mean of the noise as an affine function of the next state's, and its scale."""
-        with torch.inference_mode(False):
-            F, eta, J, mean = (part.clone() for part in (self.twists.F, *self._following()))
-            scale = posterior_scale((F.mT @ J @ F).flatten(0, 1))
-            root = scale.matrix.view(*F.shape[:2], *scale.matrix.shape[1:])
-            gain = root @ (F @ root).mT
-            level = (gain @ (eta[..., None] + J @ mean[..., None])).mT
-            return list(zip(level, -(gain @ J).mT, *(part.unflatten(0, F.shape[:2]) for part in scale)))
+    def _own(self) -> Any:
+        twists, F = self.twists, self.twists.F
+        usual = (F * (twists.J[1:] @ F)).sum((2, 3)).clamp_min(1e-300)
+        return OwnLaw(
+            Twist(twists.mean[1:], twists.J[1:], twists.eta[1:]),
+            usual[..., None],
+            twists.elasticity[..., None],
+        )
+
+    def _following(self) -> tuple[Tensor, Tensor]:
+        """For each steered step: the next grid point with a datum, and the time until then."""
+        clock = self.dynamics.clock
+        nodes, steps = (
+            torch.tensor(self.nodes, device=clock.device),
+            torch.arange(self.steered, device=clock.device),
+        )
+        following = nodes[torch.searchsorted(nodes, steps, right=True)]
+        return following, clock[following] - clock[steps]
 
     @cached_property
-    def _usual_strength(self) -> Tensor:
-        F = self.twists.F
-        return (F * (self.twists.J[1:] @ F)).sum((2, 3)).clamp_min(1e-300)
-
-    def _following(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.twists.eta[1:], self.twists.J[1:], self.twists.mean[1:]
-
-    def _own(self, k: int, transition: Transition) -> tuple[Tensor, Scale]:
-        """With each particle's own σ. Where that is stronger than usual, so is the later noise."""
-        twists, sigma, h = self.twists, transition.sigma, transition.h
-        J, groups = twists.J[k + 1], twists.J.shape[1]
-        count = len(transition.x) // groups
-        gaps = transition.mean.view(groups, count, -1) - twists.mean[k + 1, :, None]
-        pull = sigma.adjoint(torch.baddbmm(twists.eta[k + 1, :, None], gaps, J, alpha=-1).flatten(0, 1))
-        curvature = sandwiched(sigma, J)
-        curvature = curvature if len(curvature) == 1 else by_row(curvature, pull)
-        strength = row_sums(curvature.detach().diagonal(0, 1, 2)).expand(groups * count).view(groups, count)
-        ratio = (strength * (h / self._usual_strength[k, :, None])).clamp(*_NOISE_RATIOS)
-        factor = ratio.pow(-twists.elasticity[k, :, None]).view(-1, 1)
-        scale = posterior_scale(curvature * (h * factor[..., None]))
-        return matvec(scale.matrix, matvec(scale.matrix.mT, pull * (math.sqrt(h) * factor))), scale
-
-    def _inputs(self, k: int, following: int, left: float, x: Tensor, shift: Tensor) -> Tensor:
-        """The time to the next datum, where the data put the state then and now, and the guide's control."""
-        mean, (centre, unit, interval) = self.twists.mean, self._units
-        grouped = x.view(mean.shape[1], -1, x.shape[1])
-        share = left / interval
-        times = x.new_tensor([0.6 * math.log(share) + 0.6, 3 * math.sqrt(share) - 2, 1 / (following - k)])
-        ahead = mean[following, :, None]
-        parts = [times, (ahead - centre) / unit, (grouped - ahead) / (unit * math.sqrt(share))]
-        parts += [(mean[k, :, None] - centre) / unit]
-        parts += [shift.view(*grouped.shape[:2], -1) * math.sqrt(left / self.dynamics.hs[k])]
-        return zeroed(torch.cat([part.expand(*grouped.shape[:2], -1) for part in parts], 2).flatten(0, 1))
-
-    @cached_property
-    def _units(self) -> tuple[Tensor, Tensor, float]:
-        """For each series: the state's centre and spread. Then the usual time between data."""
-        mean, variances = self.twists.mean, self.twists.covariance.diagonal(0, 2, 3)
-        unit = (mean.var(0, correction=0) + variances.mean(0)).sqrt()
-        interval = float(self.dynamics.ts[self.nodes[-1]] - self.dynamics.ts[0]) / len(self.nodes)
-        return mean.mean(0)[:, None], unit[:, None], interval
+    def _bearings(self) -> _Bearings:
+        mean, variances, clock = (
+            self.twists.mean,
+            self.twists.covariance.diagonal(0, 2, 3),
+            self.dynamics.clock,
+        )
+        (following, left), centre = self._following(), mean.mean(0)
+        unit, steps = (
+            (mean.var(0, correction=0) + variances.mean(0)).sqrt(),
+            torch.arange(len(left), device=left.device),
+        )
+        share = left * len(self.nodes) / (clock[self.steered] - clock[0])  # Of the usual time between data.
+        times = torch.stack(
+            [0.6 * share.log() + 0.6, 3 * share.sqrt() - 2, 1 / (following - steps).to(share)], 1
+        )
+        return _Bearings(
+            torch.cat([times[:, None].expand(-1, len(unit), -1), (mean[following] - centre) / unit], 2),
+            mean[following],
+            unit * share.sqrt()[:, None, None],
+            (mean[steps] - centre) / unit,
+            (left / clock.diff()[steps]).sqrt()[:, None, None],
+        )
 
 
-def _affine(level: Tensor, gain: Tensor, x: Tensor) -> Tensor:
-    """`level` `(groups, 1, d)` plus x times `gain` `(groups, n, d)`."""
-    if x.shape[1] == 1:
-        return torch.addcmul(level, x.view(len(gain), -1, 1), gain).flatten(0, 1)
-    if len(gain) == 1:
-        return torch.addmm(level[0], x, gain[0])
-    return torch.baddbmm(level, x.view(len(gain), -1, x.shape[1]), gain).flatten(0, 1)
+def by_step(tree: Any, shape: torch.Size) -> Any:
+    """Results for each step and group in turn, or for all, as tables of that `shape`."""
+    return mapped(lambda one: one.expand(shape.numel(), *one.shape[1:]).unflatten(0, shape), tree)
+
+
+def _shared_parts(F: Tensor, J: Tensor, eta: Tensor) -> tuple[Tensor, Tensor, FullScale]:
+    scale = posterior_scale(F.mT @ J @ F)
+    gain = scale.matrix @ (F @ scale.matrix).mT
+    return matvec(gain, eta), gain @ J, scale
 
 
 def sandwiched(sigma: Sigma, J: Tensor) -> Tensor:
@@ -220,9 +285,6 @@ def sandwiched(sigma: Sigma, J: Tensor) -> Tensor:
     if not isinstance(sigma, Diagonal):
         sigma = Dense(sigma.matrix())
     paths = len(sigma.values())
-    if paths >= len(J) and J.shape[1] * sigma.values().shape[-1] <= _SMALL_SIGMA:
-        F = batch_last(sigma.matrix()).unflatten(0, (len(J), -1))
-        return product(product(F.mT, J[:, None]), F).flatten(0, 1)
     J = by_row(J, sigma.values()) if 1 < len(J) < paths else J
     if isinstance(sigma, Dense) and min(sigma.g.shape[1:]) >= _LARGE_SIDE:
         return sigma.g.mT @ (J.expand(max(len(J), len(sigma.g)), -1, -1) @ sigma.g)
@@ -234,16 +296,9 @@ def posterior_scale(curvature: Tensor) -> FullScale:
     identity = identity_like(curvature)
     root, inverse = cholesky_pair(curvature + identity)
     log_det = -log_diagonal(root)
-    if not log_det.sum().isfinite():
-        sound = log_det.isfinite()
-        root, inverse = (torch.where(sound[:, None, None], part, identity) for part in (root, inverse))
-        log_det = torch.where(sound, log_det, 0)
-    return FullScale(inverse.mT, root.mT, log_det)
-
-
-def _quadratic(mean: Tensor, J: Tensor, eta: Tensor, x: Tensor) -> Tensor:
-    gaps = x.view(len(mean), -1, x.shape[1]) - mean[:, None]
-    return row_sums((gaps * torch.baddbmm(eta[:, None], gaps, J, alpha=-0.5)).flatten(0, 1))
+    sound = log_det.isfinite()
+    root, inverse = (torch.where(sound[:, None, None], part, identity) for part in (root, inverse))
+    return FullScale(inverse.mT, root.mT, torch.where(sound, log_det, 0))
 
 
 def _sizes(factors: Sequence[Factor | None]) -> list[int]:

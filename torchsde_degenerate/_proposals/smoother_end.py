@@ -15,15 +15,15 @@ import torch
 from torch import Tensor
 
 from .._base.calculus import zeroed
-from .._base.linalg import identity_like, log_diagonal, matvec, row_sums
+from .._base.linalg import identity_like, log_diagonal, matvec, row_sums, shrinkage, symmetric
 from .._conditions.evidence import Evidence
-from .._sde.chain import Transition
-from .._sde.noise import Sigma
+from .._sde.transitions import Transition
 from .._smc.laws import Scale
-from .scans import shrinkage, symmetric
-from .sigma_points import RADIUS, Belief
+from .guide import ByNumber, StepGuide
+from .linearising import LinearSteps
+from .sigma_points import RADIUS, Belief, SigmaPoints
 from .smoother import SeriesGuide, Twists, posterior_scale, sandwiched
-from .smoother_fit import LinearSteps, Smoother
+from .smoother_fit import Smoother
 
 _OWN_SHARE = 0.9  # Of the twist's covariance in any direction, that a particle's own σ may replace.
 
@@ -41,7 +41,14 @@ class EndGuide(SeriesGuide):
         taus = torch.minimum(left * (1 - left / len(F)), most)  # Far from the end, it is as it usually is.
         return taus.tolist(), symmetric(shrinkage(J, -taus[:, None, None, None] * F @ F.mT) @ J)
 
-    def _own(self, k: int, transition: Transition) -> tuple[Tensor, Scale]:
+    def by_step(self, with_inputs: bool) -> StepGuide:
+        if self.is_additive:
+            return super().by_step(with_inputs)
+        return ByNumber(self.advise, torch.arange(self.steered, device="cpu")[:, None], with_inputs)
+
+    def step_law(self, k: int, transition: Transition) -> tuple[Tensor, Scale]:
+        if self.is_additive and self._is_whole(k, transition):
+            return super().step_law(k, transition)
         twists, sigma, h, count = self.twists, transition.sigma, transition.h, len(transition.x)
         taus, Js = self._without_noise
         J, eta, mean = (
@@ -49,12 +56,12 @@ class EndGuide(SeriesGuide):
             for part in (Js[k], twists.eta[k + 1], twists.mean[k + 1])
         )
         G = (h * sandwiched(sigma, J)).expand(count, -1, -1)
-        pull = math.sqrt(h) * sigma.adjoint(matvec(J, mean - transition.mean))
+        pull = h**0.5 * sigma.adjoint(matvec(J, mean - transition.mean))
         root = torch.linalg.cholesky_ex(taus[k] * G + identity_like(G)).L
         solved = torch.cholesky_solve(torch.cat([G, pull[..., None]], 2), root)
         curvature, pull = solved.split(transition.d, 2)
         scale = posterior_scale(symmetric(curvature))
-        pull = zeroed(pull[..., 0]) + math.sqrt(h) * sigma.adjoint(eta.expand(count, -1))
+        pull = zeroed(pull[..., 0]) + h**0.5 * sigma.adjoint(eta.expand(count, -1))
         return matvec(scale.matrix, matvec(scale.matrix.mT, pull)), scale
 
     def last_score(self, transition: Transition) -> Tensor:
@@ -70,32 +77,15 @@ class EndGuide(SeriesGuide):
 
 class EndSmoother(Smoother):
     _pulled: tuple[Tensor, Tensor] | None = None
-    _varies = False  # Whether σ depends on the state.
+    is_lean = True
 
     def fit(self, *args: Any, **kwargs: Any) -> EndGuide | None:
         if (guide := super().fit(*args, **kwargs)) is None:
             return None
-        return EndGuide(guide.dynamics, guide.nodes, not self._varies, guide.twists, guide.factors)
-
-    def _at(self, k: int, x: Tensor) -> tuple[Tensor, Sigma]:
-        """In the user's dtype. Widening 2n copies of a dense σ would take longer than computing them."""
-        return self.chain.at(k, x.to(self.chain.dynamics.like))
-
-    def _coefficients(self, k: int, points: Tensor) -> tuple[Tensor, Tensor]:
-        """σ only at the centre of each set of points, so that no table grows like n³."""
-        b, sigma = self._at(k, points.flatten(0, -2))
-        values = sigma.values()
-        self._varies |= not (values == values[:1]).all()
-        centres = torch.arange(0, len(b), points.shape[-2], device=b.device)
-        matrix = zeroed(sigma.select(centres).left(identity_like(points)[None])).expand(len(centres), -1, -1)
-        return b.to(points).view_as(points), matrix.reshape(*points.shape[:-2], 1, *matrix.shape[1:])
-
-    def _all_coefficients(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        b, sigma = zip(*(self._coefficients(k, some) for k, some in enumerate(points.split(1))))
-        return torch.cat(b), torch.cat(sigma)
+        return EndGuide(guide.dynamics, guide.nodes, guide.is_additive, guide.twists, guide.factors)
 
     def _smoothed(self, belief: Belief, steps: LinearSteps, eta: Tensor, J: Tensor) -> tuple[Twists, Belief]:
-        if self._varies:
+        if not self.is_additive:
             pulled = self._pulled or _pull(steps, *super()._smoothed(belief, steps, eta, J))
             by_step = [self._of_noise(k, belief, *own) for k, own in enumerate(zip(*pulled))]
             slopes, own_eta, own_J = map(torch.stack, zip(*by_step))
@@ -108,8 +98,8 @@ class EndSmoother(Smoother):
 
     def _of_noise(self, k: int, belief: Belief, g: Tensor, used: Tensor) -> tuple[Tensor, ...]:
         """What σ's dependence on the state adds to the slope of step k, and to the potential at node k."""
-        around = self._points(Belief(*(part[k] for part in belief)))
-        sigma = self._at(k, around.points.flatten(0, 1))[1]
+        around = SigmaPoints(Belief(*(part[k] for part in belief)), self.floor, self.eps)
+        sigma = self.chain.at(k, around.points.flatten(0, 1).to(self.chain.dynamics.like))[1]
         g, used = g.to(self.chain.dynamics.like), used.to(self.chain.dynamics.like)
         Fs = sigma.left(identity_like(used)[None]) if self.chain.dynamics.diagonal else sigma.matrix()
         Fs = Fs.expand(around.points[..., 0].numel(), -1, -1).unflatten(0, around.points.shape[:2])

@@ -7,22 +7,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from .._base.calculus import zeroed
 from .._base.limits import CALL_VALUES, NOISE_SLOPE_VALUES, check_memory
-from .._base.linalg import batch_last, cholesky_pair, product
-from .._base.tracing import tracing
+from .._base.linalg import shrinkage, symmetric
+from .._compile.kernels import compiled
+from .._compile.scan import Hook, Kernel, Scan
+from .._compile.state import State
+from .._compile.trees import fixed, joined, mapped
 from .._conditions.observation import Observation
-from .._conditions.term import Site
+from .._conditions.term import Potential, Site
 from .._sde.chain import Chain
-from .scans import backward_information, marginals, shrinkage, symmetric
-from .sigma_points import Belief, SigmaPoints
-from .sites import Factor, approximate, gaussian_factor
-from .smoother import SeriesGuide, Twists
+from .kalman import Information, Marginals, backward_information, marginals, pulls
+from .linearising import Lineariser, LinearSteps, linearised, predicted
+from .sigma_points import Belief
+from .sites import Factor, Observed, gaussian_factor, matching
+from .smoother import SeriesGuide, Twists, by_step
 
 _MOST_ROUNDS = 20
 _SETTLED = 0.05  # The root mean square, in posterior sds, of a round's change at which to stop.
@@ -32,29 +37,19 @@ _TABLES = 24  # About how many n × n matrices are held at once for each step.
 Tables = TypeVar("Tables", Belief, Twists)
 
 
-class LinearSteps(NamedTuple):
-    """The linear chain, in deviations from the reference path."""
-
-    A: Tensor
-    b: Tensor
-    C: Tensor
-    F: Tensor
-    noise: Tensor  # The part of C that is the SDE's noise. The rest is what the line misses.
-    F_slopes: Tensor | None  # ∂F/∂x_i, with i first.
-
-
 class Solution(NamedTuple):
     """The linear chain given the data. Its `steps` A, b and C begin with the start."""
 
     steps: tuple[Tensor, Tensor, Tensor]
-    information: tuple[Tensor, Tensor]  # η and J, of the potentials from each node on.
+    information: Information
     of_noise: tuple[Tensor, Tensor] | None  # The part of each node's own that comes from the size of σ.
-    shift: Tensor
-    covariance: Tensor
+    marginals: Marginals  # Their means are shifts from the reference path.
 
 
 class Smoother:
     """For `groups` series, whose potentials are the `sites`."""
+
+    is_lean = False  # Whether σ is so large that it is taken only at the reference path, in the user's dtype.
 
     def __init__(self, chain: Chain, observation: Observation, sites: Sequence[Site], groups: int) -> None:
         self.chain, self.sites, self.eps = chain, sites, observation.eps
@@ -67,7 +62,7 @@ class Smoother:
         self.floor = 1e-3 * torch.where(deviation > 0, deviation, 1e-3 * (1 + states.abs().amax(0)))
         self.gaussians = [gaussian_factor(site) for site in sites]
         self.factors: list[Factor | None] = [None] * len(sites)
-        self.is_additive = True
+        self.is_additive, self.generator = True, torch.Generator()  # Only a subclass draws from it.
         self.is_defined = torch.ones(groups, dtype=torch.bool, device=states.device)  # On its reference path.
         starts = chain.start.typical()
         gaps = starts - (mean := starts.mean(1))[:, None]
@@ -109,126 +104,169 @@ class Smoother:
         self.factors = list(guide.factors)
         return self.fit(Belief(guide.twists.mean, guide.twists.covariance), rounds)
 
-    def _points(self, belief: Belief) -> SigmaPoints:
-        return SigmaPoints(belief, self.floor, self.eps)
+    @cached_property
+    def _lineariser(self) -> Lineariser:
+        dynamics, (groups, n) = self.chain.dynamics, self.prior.mean.shape
+        averages = not self.is_lean and (dynamics.noise_may_vary or n > dynamics.size)
+        has_slopes = averages and self.K * groups * (2 * n + 1) * n * dynamics.d <= NOISE_SLOPE_VALUES
+        dtype = dynamics.like.dtype if self.is_lean else torch.float64
+        return Lineariser(self.floor[None], self.eps, averages, has_slopes, dtype)
 
-    def _coefficients(self, k: int, points: Tensor) -> tuple[Tensor, Tensor]:
-        """b and σ at `points` `(steps, groups, P, n)` from step k on. A σ that all share has one P."""
-        b, sigma = self.chain.across(k, points.flatten(1, 2))
-        return b.view_as(points), sigma.unflatten(1, points.shape[1:3] if sigma.shape[1] > 1 else (1, 1))
-
-    @tracing()
     def _filtered(self) -> Belief:
         """Assumed-density filtering, which also makes the first factors."""
-        at_node: dict[int, list[tuple[int, int]]] = {}
-        for index, site in enumerate(self.sites):
-            for row, node in enumerate(site.nodes):
-                at_node.setdefault(node, []).append((index, row))
-        factors: list[list[Factor]] = [[] for _ in self.sites]
-        beliefs, (mean, covariance) = [], (part[None] for part in self.prior)
-        for k in range(self.K + 1):
-            for index, row in at_node.get(k, ()):
-                points = self._points(Belief(mean, covariance))
-                eta, J, factor = approximate(
-                    self.sites[index], self.gaussians[index], slice(row, row + 1), points, None
-                )
-                covariance = symmetric(shrinkage(covariance, J) @ covariance)
-                mean = mean + zeroed(covariance @ eta)[..., 0]
-                factors[index].append(factor)
-            beliefs.append((mean, covariance))
-            if k < self.K:
-                points, h = self._points(Belief(mean, covariance)), self.chain.dynamics.hs[k]
-                b, sigma = self._coefficients(k, points.points)
-                mean, root = points.spread(torch.add(points.points, b, alpha=h))
-                F = zeroed(sigma).transpose(2, 3).flatten(3) * math.sqrt(h / sigma.shape[2])
-                mean, covariance = self._predicted(mean, root @ root.mT, F @ F.mT)
-        self.factors = [Factor(*map(torch.cat, zip(*rows))) for rows in factors]
-        return Belief(*map(torch.cat, zip(*beliefs)))
+        mean, covariance = (one.new_empty(self.K + 1, *one.shape) for one in self.prior)
+        stages, around = list[Kernel | Hook](), {"floor": self.floor[None, None], "eps": self.eps}
+        found: list[list[Factor]] = [[] for _ in self.sites]
+        for index, (site, gaussian) in enumerate(zip(self.sites, self.gaussians)):
+            names = {name: f"{name} {index}" for name in ("observed", "moments", "factor")}
+            own: dict[str, Any] = {"steps": site.nodes, "rows": range(len(site.nodes)), "names": names}
+            stages.append(Kernel(_observed, tables=around | {"potential": site.potential}, **own))
+            if gaussian is None:
+                stages += matching(site.potential, None, self.prior.mean, **own)
+                stages.append(Hook(partial(_collect, found[index], names["factor"]), site.nodes))
+            stages.append(Kernel(_updated, tables={} if gaussian is None else {"factor": gaussian}, **own))
+        stages.append(
+            Kernel(_believed, range(self.K + 1), records={"means": mean, "covariances": covariance})
+        )
+        for steps, step in self.chain.kinds():
+            stages.append(
+                Kernel(predicted, steps[steps < self.K], {"own": fixed(self._lineariser), "step": step})
+            )
+        state = State(len(self.prior.mean), mean.device, **self.prior._asdict())
+        Scan([*stages, self._noising()], state, range(self.K + 1), self.generator).run()
+        self.factors = [
+            one or Factor(*map(torch.stack, zip(*rows))) for one, rows in zip(self.gaussians, found)
+        ]
+        return Belief(mean, covariance)
 
-    def _predicted(self, mean: Tensor, covariance: Tensor, noise: Tensor) -> Belief:
-        return Belief(mean, covariance + noise)
-
-    def _all_coefficients(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        at_once = max(1, CALL_VALUES // (points[0].numel() * self.chain.dynamics.d))
-        pieces = [self._coefficients(k, points[k : k + at_once]) for k in range(0, len(points), at_once)]
-        sigmas = [one[:, :, :1] if (one == one[:, :, :1]).all() else one for _, one in pieces]
-        shape = max(one.shape[1:] for one in sigmas)
-        sigmas = [one.expand(len(b), *shape) for one, (b, _) in zip(sigmas, pieces)]
-        return torch.cat([b for b, _ in pieces]), torch.cat(sigmas)
+    def _noising(self) -> Kernel:
+        """What a filter makes of each step's noise."""
+        return Kernel(_noised, range(self.K))
 
     def _linearised(self, belief: Belief) -> tuple[LinearSteps, Tensor, Tensor]:
         """The steps, and the potentials at each node."""
-        points = self._points(Belief(*(part[:-1] for part in belief)))
-        b, sigma = self._all_coefficients(points.points)
-        self.is_defined = (b[:, :, 0].sum((0, 2)) + sigma[:, :, 0].sum((0, 2, 3))).isfinite()
-        hs = self.chain.dynamics.clock.diff()[: self.K, None, None, None]
-        mean, A, residual = points.line(torch.addcmul(points.points, hs, b))
-        F, self.is_additive = zeroed(sigma) * hs.sqrt()[..., None], sigma.shape[2] == 1
-        every = F.transpose(2, 3).flatten(3)
-        noise, F_slopes = batch_last(every @ every.mT / F.shape[2]), None
-        if not self.is_additive and F.numel() <= NOISE_SLOPE_VALUES:
-            F_slopes = points.in_state(points.spread(F.flatten(3))[1][..., : A.shape[3]])
-            F_slopes = F_slopes.mT.unflatten(3, F.shape[3:])
-        F = F[:, :, 0].expand(*A.shape[:3], -1)
-        steps = LinearSteps(A, (mean - belief.mean[1:])[..., None], noise + residual, F, noise, F_slopes)
-
-        eta, J = torch.zeros_like(belief.mean[..., None]), torch.zeros_like(belief.covariance)
-        for index, site in enumerate(self.sites):
-            nodes = torch.tensor(site.nodes, device=eta.device)
-            around = self._points(Belief(*(part[nodes] for part in belief)))
-            *parts, self.factors[index] = approximate(
-                site, self.gaussians[index], slice(None), around, self.factors[index]
+        (groups, n), pieces = self.prior.mean.shape, []
+        at_once = (
+            1 if self.is_lean else max(1, CALL_VALUES // (groups * (2 * n + 1) * n * self.chain.dynamics.d))
+        )
+        for steps in (range(self.K)[k : k + at_once] for k in range(0, self.K, at_once)):
+            own = Belief(*(part[steps.start : steps.stop].flatten(0, 1) for part in belief))
+            following, step = belief.mean[steps.start + 1 : steps.stop + 1], self.chain.across(steps, groups)
+            found = compiled(
+                linearised,
+                len(own.mean),
+                own=self._lineariser,
+                step=step,
+                belief=own,
+                following=following.flatten(0, 1),
             )
-            eta[nodes] += zeroed(parts[0])
-            J[nodes] += zeroed(parts[1])
-        return steps, eta, J
+            pieces.append(by_step(found, following.shape[:2]))
+        linear, varies, is_defined = pieces[0] if len(pieces) == 1 else joined(pieces)
+        self.is_additive, self.is_defined = not varies.any(), is_defined.all(0)
+        eta, J = torch.zeros_like(belief.mean[..., None]), torch.zeros_like(belief.covariance)
+        for index, nodes in enumerate(self._nodes):
+            own_eta, own_J = self._information(index, Belief(*(part[nodes].flatten(0, 1) for part in belief)))
+            eta.index_add_(0, nodes, own_eta)
+            J.index_add_(0, nodes, own_J)
+        return linear._replace(F_slopes=None) if self.is_additive else linear, eta, J
+
+    def _information(self, index: int, belief: Belief) -> tuple[Tensor, Tensor]:
+        """Of that site, given the beliefs at its nodes. Its factor is brought up to date."""
+        potential, lanes, factor = self._potentials[index], len(belief.mean), self.gaussians[index]
+        shape = torch.Size([len(self.sites[index].nodes), len(self.prior.mean)])
+        arguments = {"potential": potential, "belief": belief, "floor": self.floor[None], "eps": self.eps}
+        if factor is None:
+            state = State(lanes, self.floor.device, observed=compiled(Observed.of, lanes, **arguments))
+            earlier = mapped(lambda one: one.flatten(0, 1)[None], self.factors[index])
+            stages = matching(fixed(potential), earlier, self.prior.mean, steps=[0])
+            factor = by_step(Scan(stages, state, [0], is_hot=True).run()["factor"], shape)
+        self.factors[index] = factor
+        own = mapped(lambda one: one.flatten(0, 1), factor)
+        return by_step(compiled(_informed, lanes, factor=own, **arguments), shape)
+
+    @cached_property
+    def _potentials(self) -> list[Potential]:
+        return [site.together() for site in self.sites]
+
+    @cached_property
+    def _nodes(self) -> list[Tensor]:
+        return [torch.tensor(site.nodes, device=self.floor.device) for site in self.sites]
 
     def _solved(self, belief: Belief, steps: LinearSteps, eta: Tensor, J: Tensor) -> Solution:
         """Adds to `eta` and `J`, in place, what the size of the noise says of the state."""
-        A, b, C, _, _, F_slopes = steps
-        if F_slopes is not None:
-            noise, share = self._large_noise(steps)
-            A = A + product(F_slopes, (share * noise)[:, :, None])[..., 0].mT
+        A, b, C, F, _, F_slopes, used = steps
+        if F_slopes is not None and used is not None and (share := self._large_share(used)).any():
+            A = A + (F_slopes * (share * used).mT[:, :, None]).sum(4).mT
         start = torch.zeros_like(A[0]), (self.prior.mean - belief.mean[0])[..., None], self.prior.covariance
-        A, b, C = (batch_last(torch.cat([one[None], rest])) for one, rest in zip(start, (A, b, C)))
+        A, b, C = (torch.cat([one[None], rest]) for one, rest in zip(start, (A, b, C)))
 
         def solution(of_noise: tuple[Tensor, Tensor] | None) -> Solution:
             information = backward_information(A[1:], b[1:], C[1:], eta, J)
-            return Solution((A, b, C), information, of_noise, *marginals(A, b, C, *information))
+            return Solution((A, b, C), information, of_noise, marginals(A, b, C, *information[:2]))
 
+        first = solution(None)
         if F_slopes is None:
-            return solution(None)
-        own_eta, own_J = _noise_potentials(solution(None), steps.F, F_slopes, 1 - share)
+            return first
+        tables = [one[1:] for one in (A, b, C, *first.information[:2])] + [
+            one[:-1] for one in first.marginals[:2]
+        ]
+        tables = [one.flatten(0, 1) for one in (*tables, F, F_slopes, 1 - share)]
+        own_eta, own_J = by_step(compiled(_noise_potentials, len(tables[0]), tables=tables), F.shape[:2])
         eta[:-1] += own_eta
         J[:-1] += own_J
         return solution((own_eta, own_J))
 
     def _smoothed(self, belief: Belief, steps: LinearSteps, eta: Tensor, J: Tensor) -> tuple[Twists, Belief]:
-        found = self._solved(belief, steps, eta, J)
-        A, (eta, J), (pull, curvature) = found.steps[0][1:], found.information, _pulls(found)
-        own_eta, own_J = found.of_noise or (0, 0)
-        later_J = symmetric(product(product(A.mT, curvature), A)) + own_J
-        later_eta, elasticity = (product(A.mT, pull) + own_eta)[..., 0], torch.zeros_like(A[..., 0, 0])
+        _, (eta, J, later_eta, later_J), of_noise, (shift, covariance, _) = self._solved(
+            belief, steps, eta, J
+        )
+        if of_noise is not None:
+            later_eta, later_J = later_eta + of_noise[0], later_J + of_noise[1]
+        elasticity = torch.zeros_like(later_J[..., 0, 0])
         twists = Twists(
-            belief.mean, found.covariance, eta[..., 0], J, later_eta, later_J, steps.F, elasticity
+            belief.mean, covariance, eta[..., 0], J, later_eta[..., 0], later_J, steps.F, elasticity
         )
-        twists = Twists(*(table.contiguous() for table in twists))  # Paths take them a step at a time.
-        return twists, Belief(belief.mean + found.shift[..., 0], found.covariance)
+        return twists, Belief(belief.mean + shift[..., 0], covariance)
 
-    def _large_noise(self, steps: LinearSteps) -> tuple[Tensor, Tensor]:
-        """The noise of the reference path, and the share of it about which σ(x) w is to be linearised.
+    def _large_share(self, used: Tensor) -> Tensor:
+        """The share of the reference path's noise about which σ(x) w is to be linearised.
 
-        That share is one on the way to a datum that needs many sds of noise, where Fisher scoring diverges.
+        It is one on the way to a datum that needs many sds of noise, where Fisher scoring diverges.
         """
-        padded = steps.C + torch.diag_embed((1e-3 * self.floor).square())
-        inverse = cholesky_pair(padded.flatten(0, 1))[1].unflatten(0, padded.shape[:2])
-        noise = zeroed(product(steps.F.mT, product(inverse.mT, product(inverse, -steps.b))))
-        ks = torch.arange(len(noise), device=noise.device)
+        ks = torch.arange(len(used), device=used.device)
         intervals = torch.searchsorted(ks.new_tensor(self.nodes), ks, right=True)
-        energies = noise.new_zeros(len(self.nodes) + 1, *noise.shape[1:]).index_add(
-            0, intervals, noise.square()
-        )
-        return noise, (energies.amax(2, keepdim=True)[intervals] / _LARGE_NOISE**2 - 1).clamp(0, 1)
+        energies = used.new_zeros(len(self.nodes) + 1, *used.shape[1:]).index_add(0, intervals, used.square())
+        return (energies.amax(2, keepdim=True) / _LARGE_NOISE**2 - 1).clamp(0, 1)[intervals]
+
+
+def _observed(
+    potential: Potential, floor: Tensor, eps: float, mean: Tensor, covariance: Tensor
+) -> dict[str, Any]:
+    return {"observed": Observed.of(potential, Belief(mean, covariance), floor, eps)}
+
+
+def _informed(
+    potential: Potential, belief: Belief, floor: Tensor, eps: float, factor: Factor
+) -> tuple[Tensor, Tensor]:
+    return Observed.of(potential, belief, floor, eps).information(factor)
+
+
+def _updated(observed: Observed, factor: Factor, mean: Tensor, covariance: Tensor) -> dict[str, Tensor]:
+    eta, J = observed.information(factor)
+    covariance = symmetric(shrinkage(covariance, J) @ covariance)
+    return {"mean": mean + zeroed(covariance @ eta)[..., 0], "covariance": covariance}
+
+
+def _collect(found: list[Any], name: str, k: int, state: State) -> None:
+    found.append(state[name])
+
+
+def _believed(mean: Tensor, covariance: Tensor) -> dict[str, Tensor]:
+    return {"means": mean, "covariances": covariance}
+
+
+def _noised(covariance: Tensor, added: Tensor) -> dict[str, Tensor]:
+    return {"covariance": covariance + added}
 
 
 def is_finite(tables: Tables) -> Tensor:
@@ -243,23 +281,16 @@ def kept(new: Tables, old: Tables) -> Tables:
     return type(new)(*(torch.where(sound.view(-1, *[1] * (a.ndim - 2)), a, b) for a, b in zip(new, old)))
 
 
-def _pulls(found: Solution) -> tuple[Tensor, Tensor]:
-    """By step: the gradient and curvature of the later data's log likelihood, in the next state's mean."""
-    (_, b, C), (eta, J) = ([one[1:] for one in part] for part in found[:2])
-    M = shrinkage(C, J).mT
-    return product(M, eta - product(J, b)), symmetric(product(M, J))
-
-
-def _noise_potentials(found: Solution, F: Tensor, F_slopes: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+def _noise_potentials(tables: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """Data that needed much noise favour states with a large σ: one step of Fisher scoring for that."""
-    pull, curvature = _pulls(found)
-    carried = product(curvature, found.steps[0][1:])
-    pull = pull - product(carried, found.shift[:-1])
-    informed = symmetric(curvature - product(product(carried, found.covariance[:-1]), carried.mT))
-    excess = product(share * pull * pull.mT - informed, batch_last(F))
-    flat = F_slopes.flatten(3)
-    J = 2 * symmetric(flat @ (informed[:, :, None] @ F_slopes).flatten(3).mT)
-    return flat @ excess.flatten(2)[..., None], J
+    A, b, C, eta, J, shift, covariance, F, F_slopes, share = tables
+    pull, curvature = pulls(b, C, eta, J)
+    carried = curvature @ A
+    pull, informed = pull - carried @ shift, symmetric(curvature - carried @ covariance @ carried.mT)
+    excess, flat = (share * pull * pull.mT - informed) @ F, F_slopes.flatten(2)
+    return flat @ excess.flatten(1)[..., None], 2 * symmetric(
+        flat @ (informed[:, None] @ F_slopes).flatten(2).mT
+    )
 
 
 def _elasticity(steps: LinearSteps, eta: Tensor, J: Tensor, twists: Twists) -> Tensor:

@@ -16,11 +16,10 @@ from torch import Tensor
 
 from .._base.calculus import jacobian, zeroed
 from .._base.limits import CALL_VALUES
-from .._base.linalg import cholesky_pair, identity_like, log_diagonal, matvec
+from .._base.linalg import by_row, cholesky_pair, identity_like, log_diagonal, matvec
 from .._base.random import choose, uniform
-from .._sde.chain import standard_log_density
-from .._sde.context import by_row
 from .._sde.start import Start
+from .._sde.transitions import standard_log_density
 from .._smc.laws import FullScale, GaussianLaw
 from .._smc.protocols import Draw
 from .._smc.tempering import tempered
@@ -133,8 +132,8 @@ class StartLaw:
             log_ratio = log_ratio + torch.where(log_prior > -math.inf, log_prior - log_prior.detach(), 0)
         return Draw(noise, log_ratio)
 
-    def sample_across(self, frame: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
-        return self.source.law(frame.new_empty(self.num, frame.shape[2])).sample_across(frame, generator)
+    def across(self, frame: Tensor, xi: Tensor) -> tuple[Tensor, Tensor]:
+        return self.source.law(xi).across(frame, xi)
 
 
 def fit_source(guess: Source, score: Score, generator: torch.Generator, holds_far: bool = True) -> Source:

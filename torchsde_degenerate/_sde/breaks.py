@@ -85,8 +85,13 @@ def _values(chain_on: Callable[[Grid], Chain], states: Tensor, span: Tensor, tim
     direction = 1 + normal((1, chain.dynamics.d), x, torch.Generator().manual_seed(0)).abs()
     if x.shape[1] <= _COLUMNS:  # σ is small enough to be formed at many times at once.
         for steps in torch.arange(len(times), device="cpu").split(_AT_ONCE // len(states)):
-            b, matrix = chain.across(int(steps[0]), x.repeat(len(steps), 1, 1))
-            rows.append(zeroed(torch.cat([b, (matrix @ direction[0]).expand_as(b)], 2)))
+            some = range(int(steps[0]), int(steps[-1]) + 1)
+            b, sigma = chain.across(some, chain.context.size).at(x.repeat(len(some), 1), None)
+            rows.append(
+                zeroed(torch.cat([b, sigma.apply(direction.expand(len(b), -1))], 1)).view(
+                    len(some), len(x), -1
+                )
+            )
     else:
         for k in range(len(times)):
             b, sigma = chain.at(k, x)

@@ -8,80 +8,45 @@ whatever the user's dtype, so that a small drift is not lost under a large state
 from __future__ import annotations
 
 import copy
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from .._base.guarding import guarded
 from .._base.inputs import check_shape
-from .._base.linalg import row_sums
+from .._base.linalg import by_row
 from .._base.random import normal
-from .._base.tracing import Function, tracing
-from .context import Context, by_row
+from .._compile.kernels import MOST_ENTRIES
+from .._compile.scan import Hook, Kernel, Random, Scan, Stages
+from .._compile.state import State
+from .._compile.trees import Grouped, row_of
+from .calls import Call, side_by_side
+from .context import Context
 from .dynamics import Dynamics, scale_noise
 from .grid import Grid
-from .noise import Dense, Diagonal, Sigma
+from .noise import Product, Sigma
 from .start import Start
+from .transitions import Step, Transition
 
 START = -1  # The step that draws X_0.
 _INSIDE, _MOST_INSIDE = 1e-4, 0.01  # Of a step: how far within it its ends are, in case the SDE jumps there.
 
 Change = Callable[[Tensor, Tensor], Tensor]
-Skew = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-
-
-@dataclass
-class Transition:
-    """One step from the states `x`, whose `groups` are as in `Context`. Guides steer by N(`mean`, h σ σᵀ)."""
-
-    x: Tensor
-    b: Tensor
-    sigma: Sigma
-    h: float
-    d: int
-    skew: Skew | None = None
-    groups: Tensor | None = None
-
-    def __post_init__(self) -> None:
-        self.mean = torch.add(self.x, self.b, alpha=self.h)
-
-    def next(self, noise: Tensor) -> Tensor:
-        x = torch.add(self.mean, self.sigma.apply(noise), alpha=math.sqrt(self.h))
-        return x if self.skew is None else x + self.skew(self.mean, noise, self.groups)
-
-    def select(self, rows: Tensor) -> Transition:
-        x, b = self.x.index_select(0, rows), self.b.index_select(0, rows)
-        groups = None if self.groups is None else by_row(self.groups, self.x)[rows]
-        return Transition(x, b, self.sigma.select(rows), self.h, self.d, self.skew, groups)
-
-    def log_density(self, noise: Tensor) -> Tensor:
-        return standard_log_density(noise)
-
-
 Move = Transition | Start
-
-
-def standard_log_density(noise: Tensor) -> Tensor:
-    return -0.5 * (row_sums(noise.square()) + noise.shape[1] * math.log(2 * math.pi))
-
-
-def _unbound(times: Tensor | None) -> Sequence[Any]:
-    """An SDE that does not read the time gets none."""
-    return [None] * 4 if times is None else times.unbind()
 
 
 class _Stages(NamedTuple):
     """`(K, subjects, ...)`."""
 
     times: Tensor  # As a scheme takes them.
-    lengths: Tensor  # For how long each has drift, the root of how long it has noise, and their shares.
+    lengths: Tensor  # As a `Step` has them.
     changes: Tensor  # Whether it begins with an intervention.
+    hs: Tensor
 
 
 @dataclass(frozen=True)
@@ -132,45 +97,81 @@ class Chain:
             return self.transition(k, x, groups)
         return self.start.for_groups(by_row(self.context.blocks(groups, x), x))
 
+    def current(self, k: int, x: Tensor, state: State) -> Move:
+        """As `move`, in a scan that has just run the `transitions` of step k from `x`."""
+        if k == START:
+            return self.move(k, x)
+        return self.step(k).made(x, state["b"], state["sigma"], self._groups(None, x), self.dynamics.hs[k])
+
     def transition(self, k: int, x: Tensor, groups: Tensor | None = None) -> Transition:
-        groups = self.context.blocks(groups, x) if self.context.size > 1 else None
-        skew = partial(self._skew, k) if k in self._skewed else None
-        return Transition(x, *self.at(k, x, groups), self.dynamics.hs[k], self.dynamics.d, skew, groups)
+        step, groups = self.step(k), self._groups(groups, x)
+        return step.made(x, *step.at(x, groups), groups, self.dynamics.hs[k])
 
     def at(self, k: int, x: Tensor, groups: Tensor | None = None) -> tuple[Tensor, Sigma]:
-        """b and σ. Where the SDE raises an error, b is NaN, so that the path counts as blown up."""
-        moved = self._intervened(k, x, groups)
-        if self._is_plain:
-            times, duration, root = self._plain_stages[k]
-            coefficients = partial(self.grid.steps.scheme.coefficients, self.dynamics, times, duration)
-            (b, sigma), failed = guarded(coefficients, moved, self._safe)
-            b = b if failed is None else b.masked_fill(failed[:, None], torch.nan)
-            h = self.dynamics.hs[k]
-            b = b if duration == h else b * (duration / h)
-            sigma = sigma if root == math.sqrt(h) else sigma.scaled(root / math.sqrt(h))
-        else:
-            b, sigma = self._coefficients(k, moved, self.context.blocks(groups, x))
-        return b if moved is x else torch.add(b, moved - x, alpha=1 / self.dynamics.hs[k]), sigma
+        return self.step(k).at(x, groups)
 
-    def across(self, first: int, xs: Tensor) -> tuple[Tensor, Tensor]:
-        """b and σ as a matrix at `xs` `(steps, N, n)`, from step `first` on, in one call if possible.
+    def step(self, k: int) -> Step:
+        return row_of(self.steps(bool(self.is_skewed[k]), bool(self.is_changed[k])), k)
 
-        The leading axes of σ are those of `xs`, or ones where all share it.
+    def steps(self, skews: bool = False, changes: bool = False, as_matrix: bool = False) -> Step:
+        """The tables of all steps, with a skew and interventions if they are asked for."""
+        dynamics, stages, subjects = self.dynamics, self._stages, self.context.subjects
+        key, keeps = (dynamics.key, self.grid.steps.scheme.name), self._keeps_product and not as_matrix
+
+        def call(function: Callable[..., Any], *more: Any) -> Call:
+            return Call(self.context, "sde", function, (key, *more), self._safe)
+
+        return Step(
+            call(partial(self._coefficients, keeps), "coefficients", keeps, self.grid.subjects > 1),
+            call(self._skew, "skew") if skews else None,
+            call(self._changed, "interventions", id(self.change)) if changes else None,
+            Grouped(stages.lengths, subjects),
+            Grouped(stages.times if changes or dynamics.reads_time else stages.times[:1, :1], subjects),
+            Grouped(stages.changes, subjects) if changes else None,
+            self.hs,
+            dynamics.size,
+            dynamics.diagonal,
+        )
+
+    def across(self, steps: range, groups: int) -> Step:
+        """Those steps at once with no skew, for states that are ordered by step and then in that many groups."""
+        rows = slice(steps.start, steps.stop)
+        return side_by_side(
+            self.steps(False, bool(self.is_changed[rows].any()), True), rows, len(steps), groups
+        )
+
+    def kinds(self) -> list[tuple[np.ndarray, Step]]:
+        """The steps without an intervention and those with one, each with their tables."""
+        both = ((np.flatnonzero(self.is_changed == changes), changes) for changes in (False, True))
+        return [(steps, self.steps(False, changes)) for steps, changes in both if len(steps)]
+
+    def transitions(self) -> Stages:
+        """From x to b and sigma."""
+        return [Kernel(_coefficients, steps, {"step": step}) for steps, step in self.kinds()]
+
+    def moves(self) -> Stages:
+        """From those and the noise to moved."""
+        plain, skewed = np.flatnonzero(~self.is_skewed), np.flatnonzero(self.is_skewed)
+        stages: list[Kernel | Hook] = [Hook(self._begin, [START]), Kernel(_moved, plain, {"h": self.hs})]
+        return stages + ([Kernel(_skewed, skewed, {"step": self.steps(True)})] if len(skewed) else [])
+
+    def walk(
+        self, noise: Tensor | None = None, xs: Tensor | None = None, signs: Tensor | None = None
+    ) -> Stages:
+        """The SDE's own steps, under that standard `noise` `(K, N, d)` or fresh noise times `signs` `(N, 1)`.
+
+        `xs` gets the state after each.
         """
-        if (count := len(xs)) == 1 or not self._takes_many_times(xs):
-            drifts, sigmas = zip(*(self.at(k, x) for k, x in enumerate(xs, first)))
-            return torch.stack(drifts), torch.stack(
-                torch.broadcast_tensors(*(one.matrix() for one in sigmas))
-            )
-        groups, moved = self.context.blocks(None, xs[0]), xs
-        if self.change is not None:
-            moved = torch.stack([self._intervened(k, x, None) for k, x in enumerate(xs, first)])
-        steps = torch.arange(first, first + count, device=xs.device).repeat_interleave(len(groups))
-        b, sigma = self._coefficients(steps, moved.flatten(0, 1), groups.repeat(count))
-        b, matrix = b.reshape(xs.shape), sigma.matrix()
-        if moved is not xs:
-            b = b + (moved - xs) / self.dynamics.clock.diff()[first:][:count, None, None]
-        return b, matrix[None] if len(matrix) == 1 else matrix.unflatten(0, xs.shape[:2])
+        steps, given = (
+            range(self.dynamics.K),
+            Random("normal", (self.dynamics.d,)) if noise is None else noise,
+        )
+        draw = Kernel(_given, steps, {"given": given, "signs": None if signs is None else signs[None]})
+        arrive = Kernel(_arrived, steps) if xs is None else Kernel(_kept, steps, records={"kept": xs})
+        return [*self.transitions(), draw, *self.moves(), arrive]
+
+    def walked(self, x: Tensor, steps: range, generator: torch.Generator | None) -> Tensor:
+        return Scan(self.walk(), State(len(x), x.device, x=x), steps, generator).run()["x"]
 
     def simulate(
         self, num: int, generator: torch.Generator, dtype: torch.dtype, steps: int | None = None
@@ -178,15 +179,16 @@ class Chain:
         """The SDE's own paths `(steps + 1, N, n)`, and their increments. Some may have blown up."""
         dynamics = self.dynamics
         noise = normal((steps or dynamics.K, num, dynamics.d), dynamics.like, generator).to(dtype)
-        return self.replay(scale_noise(dynamics, noise), generator), noise
+        return self.replay(noise, generator), scale_noise(dynamics, noise)
 
-    def replay(self, dB: Tensor, generator: torch.Generator) -> Tensor:
-        """The paths that the increments `dB` drive from the start."""
-        xs = dB.new_empty(len(dB) + 1, dB.shape[1], self.dynamics.n)
-        xs[0] = self.start.draw(dB.shape[1], generator)
-        with tracing():
-            for k, (increment, h) in enumerate(zip(dB, self.dynamics.hs)):
-                xs[k + 1] = self.transition(k, xs[k]).next(increment / math.sqrt(h))
+    def replay(self, noise: Tensor, generator: torch.Generator) -> Tensor:
+        """The paths that standard `noise` drives from the start, in its dtype."""
+        xs = noise.new_empty(len(noise) + 1, noise.shape[1], self.dynamics.n)
+        xs[0] = x = self.start.draw(noise.shape[1], generator)
+        x = x.to(
+            noise.dtype if self.dynamics.n > MOST_ENTRIES else torch.float64
+        )  # Large states are not widened.
+        Scan(self.walk(noise, xs[1:]), State(len(x), x.device, x=x), range(len(noise))).run()
         return xs
 
     def probe(self, x: Tensor, times: Tensor | None = None) -> list[Tensor]:
@@ -197,98 +199,71 @@ class Chain:
             b, sigma = guarded(partial(dynamics.given, t), x, self._safe)[0]
             results += [b, sigma.values()]
         for t in self._stages.times[self._stages.changes][:, 0].unique() if times is None else ():
-            results += guarded(partial(self._changed, t=t), x, self._safe)[0]
+            results += guarded(partial(self._changed, times=t[None]), x, self._safe)[0]
         return [torch.cat([one.flatten() for one in results])]
 
-    def _takes_many_times(self, xs: Tensor) -> bool:
-        """An SDE that reads the time must be mapped over it, which one row is enough to try."""
-        if self.dynamics.reads_time and self.context.maps("sde", over_groups=False):
-            first = xs.new_zeros(1, dtype=torch.long)
-            self._coefficients(first, xs[0, :1], first)
-        return not self.dynamics.reads_time or self.context.maps("sde", over_groups=False)
+    @property
+    def hs(self) -> Tensor:
+        """As a table `(K, 1, 1)`."""
+        return self._stages.hs
 
-    def _coefficients(self, steps: Tensor | int, x: Tensor, groups: Tensor) -> tuple[Tensor, Sigma]:
-        """With each block in its own group, and at its own step."""
-        b, g = self._staged(self._stage_coefficients, steps, groups, x)
-        sigma: Sigma = Diagonal(g) if self.dynamics.diagonal else Dense(g)
-        if effects := self.dynamics.n - self.dynamics.size:
-            return pad(b, (0, effects)), Dense(pad(sigma.matrix(), (0, 0, 0, effects)))
-        return b, sigma
+    @property
+    def is_skewed(self) -> np.ndarray:
+        """By step. One that ends on a datum stays Gaussian, so that it can be steered onto it.
 
-    def _skew(self, k: int, mean: Tensor, noise: Tensor, groups: Tensor | None) -> Tensor:
-        (values,) = self._staged(self._stage_skew, k, self.context.blocks(groups, mean), mean, noise)
-        effects = mean.shape[1] - values.shape[1]
-        return pad(values.nan_to_num(0), (0, effects)) if effects else values.nan_to_num(0)
+        Omitting the skew on one step for each datum keeps weak order two.
+        """
+        if "skewed" not in self._shared:
+            self._shared["skewed"] = skewed = np.full(
+                self.dynamics.K, self.grid.steps.scheme.skews(self.dynamics)
+            )
+            skewed[[node - 1 for node in self.grid.nodes if node]] = False
+        return self._shared["skewed"]
 
-    def _stage_coefficients(self, x: Tensor, lengths: Tensor, times: Tensor | None = None) -> list[Tensor]:
-        duration, _, share, root_share = lengths.split(1, 1)
-        b, sigma = self.grid.steps.scheme.coefficients(self.dynamics, _unbound(times), duration, x)
-        sigma = sigma.scaled(root_share) if self.grid.subjects > 1 else sigma
-        return [b * share, sigma.values() if self.dynamics.diagonal else sigma.matrix()]
+    @property
+    def is_changed(self) -> np.ndarray:
+        """By step: whether it begins with an intervention, for any subject."""
+        if "changed" not in self._shared:
+            self._shared["changed"] = self.grid.changes[:-1].any(1).numpy()
+        return self._shared["changed"]
 
-    def _stage_skew(
-        self, mean: Tensor, lengths: Tensor, noise: Tensor, times: Tensor | None = None
-    ) -> list[Tensor]:
-        return [self.grid.steps.scheme.skew(self.dynamics, _unbound(times), lengths[:, 1:2], mean, noise)]
+    def _begin(self, k: int, state: State) -> None:
+        moved = self.move(k, state["x"]).next(state["noise"])
+        state.update({"moved": moved, "x": torch.zeros_like(moved)})
 
-    def _staged(
-        self, function: Function, steps: Tensor | int, groups: Tensor, x: Tensor, *more: Tensor
-    ) -> Sequence[Tensor]:
-        """`function(states, lengths, *more, times)`, with each block's own stage."""
-        context, stages, (states, z), times = self.context, self._stages, self.dynamics.parted(x), None
-        if isinstance(steps, int) and self.grid.subjects == 1:
-            lengths = stages.lengths[steps]
-            if self.dynamics.reads_time and context.varies("sde") and context.maps("sde", over_groups=True):
-                times = stages.times[steps].expand(len(groups), -1)  # So that a trace can serve every step.
-            elif self.dynamics.reads_time:
-                function = partial(function, times=stages.times[steps, 0])
-        else:
-            places = steps, context.subject_of(groups) % self.grid.subjects
-            lengths = by_row(stages.lengths[places], x)
-            times = stages.times[places] if self.dynamics.reads_time else None
-        return context.guarded_call("sde", function, [states, lengths, *more], self._safe, groups, z, times)
+    def _groups(self, groups: Tensor | None, x: Tensor) -> Tensor | None:
+        return self.context.blocks(groups, x) if self.context.size > 1 else None
 
-    def _intervened(self, k: int, x: Tensor, groups: Tensor | None) -> Tensor:
-        if k not in self._intervening:
-            return x
-        groups, (states, z) = self.context.blocks(groups, x), self.dynamics.parted(x)
-        places = k, self.context.subject_of(groups) % self.grid.subjects
-        times, is_due = self._stages.times[places][:, 0], by_row(self._stages.changes[places], x)
-        if self.grid.subjects == 1:
-            call = partial(self._changed, t=times[0]), [states], self._safe, groups, z
-            (moved,) = self.context.guarded_call("sde", *call)
-        else:
-            (moved,) = self.context.guarded_call("sde", self._changed, [states], self._safe, groups, z, times)
-        return torch.cat([torch.where(is_due[:, None], moved, states), z], 1)
+    def _coefficients(self, keeps_product: bool, x: Tensor, lengths: Tensor, times: Tensor) -> list[Any]:
+        duration, _, share, root_share, difference = lengths.split(1, 1)
+        dynamics = self.dynamics.with_difference(difference.to(self.dynamics.like.dtype))
+        b, sigma = self.grid.steps.scheme.coefficients(dynamics, times.unbind(), duration.to(x), x)
+        if keeps_product and isinstance(sigma, Product):
+            return [b * share.to(b), sigma]
+        sigma = sigma.scaled(root_share.to(x)) if self.grid.subjects > 1 else sigma
+        return [b * share.to(b), sigma.values() if dynamics.diagonal else sigma.matrix()]
 
-    def _changed(self, x: Tensor, t: Tensor) -> list[Tensor]:
+    def _skew(self, mean: Tensor, lengths: Tensor, noise: Tensor, times: Tensor) -> list[Tensor]:
+        return [
+            self.grid.steps.scheme.skew(self.dynamics, times.unbind(), lengths[:, 1:2].to(mean), mean, noise)
+        ]
+
+    def _changed(self, x: Tensor, times: Tensor) -> list[Tensor]:
         """Coordinates that the intervention leaves alone keep their digits."""
         before = self.dynamics.shown(x)
-        after = before if self.change is None else self.change(t, before.clone())
+        after = before if self.change is None else self.change(times[0], before.clone())
         check_shape(after, "The result of the interventions' change(t, x)", before.shape)
         return [torch.where((after == before).flatten(1), x, after.flatten(1).to(x))]
 
     @property
-    def _is_plain(self) -> bool:
-        return self.grid.subjects == 1 and not self.context.effects and not self.context.varies("sde")
+    def _keeps_product(self) -> bool:
+        """Whether a large σ that is given as a product can stay one."""
+        is_plain = self.grid.subjects == 1 and not self.context.effects and not self.context.varies("sde")
+        return is_plain and self.dynamics.n * self.dynamics.d > MOST_ENTRIES
 
-    @cached_property
+    @property
     def _safe(self) -> Tensor:
         return self.start.example.flatten(1)
-
-    @property
-    def _skewed(self) -> frozenset[int]:
-        """A step that ends on a datum stays Gaussian, to be steered onto it. One a datum leaves the order."""
-        if "skewed" not in self._shared:
-            steps = range(self.dynamics.K) if self.grid.steps.scheme.skews(self.dynamics) else ()
-            self._shared["skewed"] = frozenset(steps) - {node - 1 for node in self.grid.nodes}
-        return self._shared["skewed"]
-
-    @property
-    def _intervening(self) -> frozenset[int]:
-        if "intervening" not in self._shared:
-            self._shared["intervening"] = frozenset(self.grid.changes.any(1).nonzero()[:, 0].tolist())
-        return self._shared["intervening"]
 
     @property
     def _stages(self) -> _Stages:
@@ -304,17 +279,37 @@ class Chain:
                 inside = rounding.clamp(_INSIDE * durations, _MOST_INSIDE * durations)
                 times = torch.stack([begin, begin + inside, (begin + end) / 2, end - inside], 2).to(like)
                 roots, hs = grid.noise_clock.diff(dim=0).sqrt(), grid.ts.diff()[:, None]
-                lengths = torch.stack([durations, roots, durations / hs, roots / hs.sqrt()], 2).to(
-                    like.device
+                difference = torch.full_like(roots, self.dynamics.difference)
+                lengths = torch.stack([durations, roots, durations / hs, roots / hs.sqrt(), difference], 2)
+                self._shared["stages"] = _Stages(
+                    times,
+                    lengths.to(like.device),
+                    grid.changes[:-1].to(like.device),
+                    hs[..., None].to(like.device),
                 )
-                self._shared["stages"] = _Stages(times, lengths, grid.changes[:-1].to(like.device))
         return self._shared["stages"]
 
-    @property
-    def _plain_stages(self) -> list[tuple[tuple[Tensor, ...], float, float]]:
-        """Those of the first subject, in lists, which are far faster to index."""
-        if "plain" not in self._shared:
-            with torch.inference_mode(False):
-                times = zip(*(one.unbind() for one in self._stages.times[:, 0].T))
-            self._shared["plain"] = list(zip(times, *self._stages.lengths[:, 0, :2].T.tolist()))
-        return self._shared["plain"]
+
+def _coefficients(step: Step, x: Tensor) -> dict[str, Any]:
+    b, sigma = step.at(x, None)
+    return {"b": b, "sigma": sigma}
+
+
+def _moved(h: Tensor, x: Tensor, b: Tensor, sigma: Sigma, noise: Tensor) -> dict[str, Tensor]:
+    return {"moved": Transition(x, b, sigma, h.to(x)).next(noise)}
+
+
+def _skewed(step: Step, x: Tensor, b: Tensor, sigma: Sigma, noise: Tensor) -> dict[str, Tensor]:
+    return {"moved": step.made(x, b, sigma, None).next(noise)}
+
+
+def _given(given: Tensor, signs: Tensor | None, x: Tensor) -> dict[str, Tensor]:
+    return {"noise": given.to(x) if signs is None else given * signs}
+
+
+def _arrived(moved: Tensor) -> dict[str, Tensor]:
+    return {"x": moved}
+
+
+def _kept(moved: Tensor) -> dict[str, Tensor]:
+    return {"x": moved, "kept": moved}

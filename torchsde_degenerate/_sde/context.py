@@ -9,11 +9,11 @@ Rows belong to groups in blocks. `groups` `(R,)` gives the group of each of R eq
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,8 +21,10 @@ from torch import Tensor
 from torch.distributions import Transform, biject_to, constraints
 
 from .._base.guarding import guarded
+from .._base.linalg import by_row, for_rows
 from .._base.substitution import Substitution, changed
-from .._base.tracing import Function, traced
+from .._compile.code import Function
+from .._compile.trees import Grouped
 
 Probe = Callable[[], Sequence[Tensor]]
 
@@ -49,13 +51,29 @@ class Effect(NamedTuple):
     low: float = -math.inf
     high: float = math.inf
 
-    @property
-    def transform(self) -> Transform:
-        if self.low == -math.inf:
-            return biject_to(constraints.real if self.high == math.inf else constraints.less_than(self.high))
-        if self.high == math.inf:
-            return biject_to(constraints.greater_than(self.low))
-        return biject_to(constraints.interval(self.low, self.high))
+
+class Effects(NamedTuple):
+    """By group, the mean and the sd of each random effect. `bounds` has each one's `low` and `high`."""
+
+    means: tuple[Grouped, ...]
+    sds: tuple[Grouped, ...]
+    bounds: tuple[tuple[float, float], ...]
+
+    def values(self, z: Tensor, groups: Tensor | None) -> list[Tensor]:
+        """For each effect, its tensor `(N, *shape)` in the rows with that `z`."""
+        values, sizes = [], [one.values[0].numel() for one in self.means]
+        for means, sds, bounds, own in zip(self.means, self.sds, self.bounds, z.split(sizes, 1)):
+            mean, sd = (for_rows(one.of(groups), z).to(z) for one in (means, sds))
+            transform = _transform(*bounds)
+            moved = transform.inv(mean) + sd * own.reshape(len(z), *mean.shape[1:])
+            values.append(transform(moved).to(means.values.dtype))
+        return values
+
+
+def _transform(low: float, high: float) -> Transform:
+    if low == -math.inf:
+        return biject_to(constraints.real if high == math.inf else constraints.less_than(high))
+    return biject_to(constraints.greater_than(low) if high == math.inf else constraints.interval(low, high))
 
 
 class Dependence(NamedTuple):
@@ -140,6 +158,16 @@ class Context:
         places = self.places.to(like.device)[subjects % len(self.places), by_row(nodes, like)]
         return [self.by_datum[name][subjects % len(self.by_datum[name]), places] for name in names]
 
+    def datum_tables(self, names: Sequence[str], nodes: Tensor) -> list[Grouped]:
+        """The same as a kernel's tables, with a row for each of the `nodes`."""
+        if not names or self.places is None:
+            return []
+        places, tables = self.places.to(nodes.device)[:, nodes].T, []
+        for table in (self.by_datum[name] for name in names):
+            subjects = torch.arange(len(table), device=nodes.device)
+            tables.append(Grouped(table[subjects, places], self.subjects))
+        return tables
+
     def all_of(self, name: str, tensor: Tensor) -> Tensor:
         """The values that it takes over all data and subjects."""
         tables = (values for one, values in zip(*self.by_subject) if one is tensor)
@@ -171,14 +199,21 @@ class Context:
             if not any(_tried(probe, one)[0] for probe in probes.values())
         ]
 
-    def effect_values(self, groups: Tensor, z: Tensor) -> list[Tensor]:
-        """For each effect, its tensor `(N, *shape)` in the rows with the `groups` `(N,)` and `z`."""
-        tabled, values = self._tabled(groups), []
-        for effect, own in zip(self.effects, z.split([one.tensor.numel() for one in self.effects], 1)):
-            mean, sd = (tabled.get(id(one), (one, one.detach()))[1] for one in (effect.tensor, effect.sd))
-            moved = effect.transform.inv(mean.to(z)) + sd.to(z) * own.view(len(z), *effect.tensor.shape)
-            values.append(effect.transform(moved).to(effect.tensor.dtype))
-        return values
+    def tables(self) -> list[tuple[Tensor, Grouped]]:
+        """The user's tensors that have one."""
+        return [
+            (tensor, Grouped(values[:1] if rows is None else values, rows))
+            for table, rows in ((self.by_subject, self.subjects), (self.by_point, self.points))
+            for tensor, values in zip(*table)
+        ]
+
+    def effect_tables(self) -> Effects:
+        tabled = {id(tensor): table for tensor, table in self.tables()}
+        means, sds = (
+            tuple(tabled.get(id(one), Grouped(one.detach()[None])) for one in tensors)
+            for tensors in zip(*((effect.tensor, effect.sd) for effect in self.effects))
+        )
+        return Effects(means, sds, tuple((effect.low, effect.high) for effect in self.effects))
 
     def call(
         self,
@@ -199,19 +234,17 @@ class Context:
         if not varies and not has_times:
             return function(*rows)
         groups = self.blocks(groups, rows[0])
+        groups = groups if times is None else by_row(groups, times)
         extras = [one for one in (z if self.dependence(part).on_effects else None, times) if one is not None]
 
-        def mapped(*inputs: Tensor) -> Sequence[Tensor]:
-            return _mapped(function, *self._blocked(part, inputs, len(rows), groups, has_times), randomness)
-
+        table, blocks = self._blocked(part, [*rows, *extras], len(rows), groups, has_times)
         # A distribution that vmap cannot sample may still have a density that it can map.
         work = part if randomness == "error" else f"{part}, with {randomness} draws"
         if self.maps(part, varies, has_times) and self.maps(work, varies, has_times):
             with suppress(Exception):  # An error that is not vmap's own comes again from the loop.
-                if inspect.ismethod(function) and randomness == "error":  # A closure is new at each call.
-                    return traced(function, groups, mapped, [*rows, *extras])
-                return mapped(*rows, *extras)
-        table, blocks = self._blocked(part, [*rows, *extras], len(rows), groups, has_times)
+                return _mapped(function, table, blocks, randomness)
+        if times is not None and not self._maps_time(part, function, blocks):
+            return self._by_time(part, function, rows, groups, z, times)
         results = self._looped(part, function, table, blocks, self._kinds(part, groups, z), has_times)
         self._unmappable.add((work, varies, has_times))
         return results
@@ -241,6 +274,7 @@ class Context:
             self._rejecting.add(part)
         first, places = rows[0], torch.arange(len(rows[0]), device=safe.device)
         blocks = self.blocks(groups, first)
+        blocks = blocks if times is None else by_row(blocks, times)
 
         def by_place(marked: Tensor) -> Sequence[Tensor]:
             own = marked[:, -1].long()
@@ -266,7 +300,7 @@ class Context:
             groups, times = by_row(groups, rows[0]), [by_row(one, rows[0]) for one in times]
         found = self._tabled(groups) if dependence.on_tables else {}
         if len(inputs) > count + has_times:
-            moved = zip(self.effects, self.effect_values(groups, inputs[count]))
+            moved = zip(self.effects, self.effect_tables().values(inputs[count], groups))
             found |= {id(effect.tensor): (effect.tensor, values) for effect, values in moved}
         size = len(groups)
         blocks = [
@@ -304,32 +338,51 @@ class Context:
         for own in order.split(kinds.bincount().tolist()):
             some, values = [one[own] for one in blocks], [one[own[0]] for one in table.values]
             with changed(table.tensors, values):
-                found = self._over_time(part, function, some) if has_times else function(*_joined(some))
+                found = _mapped(function, Table(), some, "error") if has_times else function(*_joined(some))
                 # A result may be a view of a tensor that is about to change.
                 results.append([one.expand(len(own) * count, *one.shape[1:]).clone() for one in found])
         back = order.argsort()
         return [torch.cat(column).unflatten(0, (size, count))[back].flatten(0, 1) for column in zip(*results)]
 
-    def _over_time(self, part: str, function: Function, blocks: Sequence[Tensor]) -> Sequence[Tensor]:
+    def _maps_time(self, part: str, function: Function, blocks: Sequence[Tensor]) -> bool:
+        """One block is enough to try that."""
         if self.maps(part, over_groups=False):
             with suppress(Exception):
-                return _mapped(function, Table(), blocks, "error")
-        results, count = [function(*block) for block in zip(*blocks)], blocks[0].shape[1]
-        self._unmappable.add((part, False, True))
-        return [torch.cat([one.expand(count, *one.shape[1:]) for one in column]) for column in zip(*results)]
+                return bool(_mapped(function, Table(), [one[:1] for one in blocks], "error"))
+            function(*[one[0] for one in blocks])  # An error that is not vmap's own reaches the caller.
+            self._unmappable.add((part, False, True))
+        return False
+
+    def _by_time(
+        self,
+        part: str,
+        function: Function,
+        rows: Sequence[Tensor],
+        groups: Tensor,
+        z: Tensor | None,
+        times: Tensor,
+    ) -> list[Tensor]:
+        """One call for each distinct time."""
+        distinct, kinds = times.unique(dim=0, return_inverse=True)
+        order, results = kinds.argsort(stable=True), []
+
+        def taken(values: Tensor, own: Tensor) -> Tensor:
+            return values.unflatten(0, (len(kinds), -1))[own].flatten(0, 1)
+
+        for time, own in zip(distinct, order.split(kinds.bincount().tolist())):
+            some = [one if len(one) < len(rows[0]) else taken(one, own) for one in rows]
+            effects = None if z is None else taken(z, own)
+            found = self.call(part, partial(at_time, function, time), some, groups[own], effects)
+            results.append([one.expand(len(some[0]), *one.shape[1:]) for one in found])
+        return [taken(torch.cat(column), order.argsort()) for column in zip(*results)]
 
     def _tabled(self, groups: Tensor) -> dict[int, tuple[Tensor, Tensor]]:
         """By their identity: the tensors that have a table, with the rows of those groups."""
-        found: dict[int, tuple[Tensor, Tensor]] = {}
-        for table, rows in (self.by_subject, self.subjects), (self.by_point, self.points):
-            index = torch.zeros_like(groups) if rows is None else rows[groups]
-            found |= {id(tensor): (tensor, values.index_select(0, index)) for tensor, values in zip(*table)}
-        return found
+        return {id(tensor): (tensor, by_row(table.of(groups), groups)) for tensor, table in self.tables()}
 
 
-def by_row(blocks: Tensor, like: Tensor) -> Tensor:
-    """One entry for each row of `like`, from one for each of its blocks."""
-    return blocks if len(blocks) == len(like) else blocks.repeat_interleave(len(like) // len(blocks), 0)
+def at_time(function: Function, time: Tensor, *rows: Tensor) -> Sequence[Tensor]:
+    return function(*rows, time)
 
 
 def _with_verdicts(function: Function, table: Table, rows: Sequence[Tensor]) -> Sequence[Tensor]:

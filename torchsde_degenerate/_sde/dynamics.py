@@ -6,9 +6,13 @@ the shape and the dtype of x0, whatever dtype the caller works in.
 
 from __future__ import annotations
 
+import copy
+import dis
+import inspect
 import math
-from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from collections.abc import Callable, Collection, Hashable, Mapping
+from functools import cached_property, lru_cache, partial
+from types import CodeType
 from typing import Any
 
 import torch
@@ -17,6 +21,9 @@ from torch import Tensor
 from .._base.calculus import differentiating
 from .._base.errors import FINER, TooCoarse
 from .._base.inputs import check_choice, check_count, check_real, check_shape, model_times
+from .._compile.code import Code
+from .._compile.facts import degrees
+from .._compile.session import session
 from .modes import evaluating
 from .noise import Dense, Diagonal, Product, Projection, Sigma, distinct
 
@@ -50,11 +57,11 @@ class Dynamics:
         check_choice(getattr(sde, "noise_type", None), "sde.noise_type", _NOISE_TYPES)
         check_choice(getattr(sde, "sde_type", None), "sde.sde_type", ("ito", "stratonovich"))
         self.sde, self.names, self.methods = sde, dict(names or {}), _find_methods(sde, names or {})
+        self._mentions_time = any(_mentions_time(one) for name, one in self.methods.items() if name != "h")
         self._is_joint = "f_and_g" in self.methods or "f_and_g_prod" in self.methods
         if hasattr(sde, "check_grid"):  # An SDE that stands for a discrete chain has only one.
             sde.check_grid(ts)
         self.ts, self.times, self.K = ts, model_times(ts, x), len(ts) - 1
-        self._times = self.times.unbind()  # Indexing a tuple is far faster.
         self.clock = ts.to(x.device)  # Every digit, for our own use.
         self.hs: list[float] = ts.diff().tolist()
         self.state_shape, self.size = tuple(x.shape[1:]), x[0].numel()
@@ -97,7 +104,7 @@ class Dynamics:
         return self.shaped(x.to(self.like.dtype))
 
     def at(self, k: int, x: Tensor) -> tuple[Tensor, Sigma]:
-        return self(self._times[k], x)
+        return self(self.times[k], x)
 
     def __call__(self, t: Tensor, x: Tensor) -> tuple[Tensor, Sigma]:
         """Itô's drift, and σ."""
@@ -118,19 +125,44 @@ class Dynamics:
             return self.given(t, x)[1]
         return self._matrix(self.methods["g"](t, self.shown(x)), x)
 
-    @cached_property
+    @property
+    def key(self) -> Hashable:
+        """The same for all that read one SDE in one way."""
+        return id(self.sde), tuple(self.names.items()), self.state_shape, self.like.dtype, self.times.dtype
+
+    @property
+    def code(self) -> Code:
+        """Of b and σ as the SDE states them, at a state and a time."""
+
+        def given(x: Tensor, t: Tensor) -> list[Tensor]:
+            b, sigma = self.given(t, x)
+            return [b, sigma.values()]
+
+        with session() as own, evaluating(self.sde):
+            if (key := (Dynamics, self.key)) not in own.known:
+                own.known[key] = Code(given, [self._example], [self.times[0]], self._example[:1]), self.sde
+            return own.known[key][0]
+
+    @property
     def reads_time(self) -> bool:
-        """Code that runs with no time at all cannot depend on it."""
-        try:
-            with torch.no_grad(), evaluating(self.sde):
-                self.given(None, self._example)[1].values()  # type: ignore[arg-type]
-        except Exception:
-            return True
-        return False
+        """Whether b or σ can depend on the time, at any state and any values of the SDE's tensors."""
+        return self._mentions_time and self.code.may_read[1]
+
+    def degrees(self, variables: Collection[int] = (0,)) -> tuple[float, float]:
+        """Of b and of σ, in the state or in those inputs of `code`, as `degrees` gives them. ∞ if unknown."""
+        if (listing := self.code.listing) is None:
+            return math.inf, math.inf
+        found = degrees(listing, variables)
+        return max(found[: self.size]), max(found[self.size :])
+
+    @property
+    def noise_may_vary(self) -> bool:
+        """Whether σ depends on the state. Without a graph that is a guess, which affects only the cost."""
+        return self._seems_to_vary if self.code.listing is None else self.degrees()[1] > 0
 
     @cached_property
-    def noise_may_vary(self) -> bool:
-        """Whether σ seems to depend on the state. NaN shows that even where a parameter now hides it."""
+    def _seems_to_vary(self) -> bool:
+        """NaN shows that even where a parameter now hides it."""
         x = self._example[:1]
         shifts = x.new_tensor([0, math.nan, -100, -3, -0.1, 0.1, 3, 100])[:, None]
         try:
@@ -233,15 +265,20 @@ class Dynamics:
                     return True
         return False
 
+    def with_difference(self, difference: Tensor) -> Dynamics:
+        other = copy.copy(self)
+        vars(other)["difference"] = difference
+        return other
+
     @cached_property
-    def _difference(self) -> float:
-        """A tenth of the shortest step's noise. A sliver of a step would leave only rounding."""
+    def difference(self) -> Any:
+        """For Itô's correction: a tenth of the shortest step's noise. A sliver of a step would leave only rounding."""
         hs = self.ts.diff()
         return 0.1 * math.sqrt(hs[hs > 1e-4 * hs.mean()].min())
 
     def _ito_correction(self, t: Tensor, x: Tensor, sigma: Sigma) -> Tensor:
         """½ Σ_j (∂σ_j) σ_j by central differences, so that σ needs no autograd."""
-        delta = self._difference
+        delta = self.difference
         total = torch.zeros_like(x)
         for j in range(self.d if self._coupled else 1):
             e = x.new_zeros(len(x), self.d)
@@ -249,6 +286,23 @@ class Dynamics:
             shift = delta * sigma.apply(e)
             total = total + self.given(t, x + shift)[1].apply(e) - self.given(t, x - shift)[1].apply(e)
         return total / (4 * delta)
+
+
+def _mentions_time(method: Callable[..., Any]) -> bool:
+    """A plain function that never names its first argument cannot read it, whatever else it does."""
+    if not inspect.isfunction(function := getattr(method, "__func__", method)):
+        return True
+    return _names_argument(function.__code__, int(function is not method))
+
+
+@lru_cache
+def _names_argument(code: CodeType, place: int) -> bool:
+    if code.co_argcount <= place or {"locals", "vars", "eval", "exec"} & set(code.co_names):
+        return True
+    named = (
+        one.argval if isinstance(one.argval, tuple) else (one.argval,) for one in dis.get_instructions(code)
+    )
+    return any(code.co_varnames[place] in one for one in named)
 
 
 def _with_autograd(method: Callable[..., Any], t: Tensor, x: Tensor, *more: Tensor) -> Any:

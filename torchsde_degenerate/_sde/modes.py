@@ -13,6 +13,7 @@ from torch import nn
 
 from .._base.guarding import naming_errors
 from .._base.limits import LARGEST_STATE
+from .._compile.session import session
 
 if TYPE_CHECKING:
     from .dynamics import Dynamics
@@ -44,9 +45,9 @@ def evaluating(*models: Any) -> Iterator[None]:
 
 @contextmanager
 def simulating(dynamics: Dynamics, *models: Any) -> Iterator[None]:
-    """No graph, no reduced precision, and the SDE and `models` in eval mode."""
+    """No graph, no reduced precision, the SDE and `models` in eval mode, and one trace of each function."""
     exact = torch.autocast(dynamics.like.device.type, enabled=False)
-    with torch.no_grad(), exact, evaluating(dynamics.sde, *models), naming_errors():
+    with torch.no_grad(), exact, evaluating(dynamics.sde, *models), naming_errors(), session():
         yield
 
 

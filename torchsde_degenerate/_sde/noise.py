@@ -7,6 +7,7 @@ share the value.
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -21,6 +22,10 @@ Projection = Callable[[Tensor], Tensor]
 
 class Sigma:
     """A diffusion coefficient. Subclasses give `matrix`, and override what they can do without it."""
+
+    @property
+    def channels(self) -> int:
+        return self.values().shape[-1]
 
     def matrix(self) -> Tensor:
         """`(N or 1, n, d)`."""
@@ -77,9 +82,9 @@ def distinct(values: Tensor) -> Tensor:
     return values[:1] if same else values
 
 
+@dataclass
 class Dense(Sigma):
-    def __init__(self, g: Tensor) -> None:
-        self.g = g
+    g: Tensor
 
     def matrix(self) -> Tensor:
         return self.g
@@ -88,9 +93,9 @@ class Dense(Sigma):
         return x.addmm_(v, self.g[0].T) if len(self.g) == 1 else super().add_to(x, v)
 
 
+@dataclass
 class Diagonal(Sigma):
-    def __init__(self, g: Tensor) -> None:
-        self.g = g
+    g: Tensor
 
     def matrix(self) -> Tensor:
         return torch.diag_embed(self.g)
@@ -125,6 +130,10 @@ class Product(Sigma):
     def __init__(self, product: Callable[[Tensor], Tensor], x: Tensor, d: int) -> None:
         self.product, self.x, self.d = product, x, d
         self._matrix: Tensor | None = None
+
+    @property
+    def channels(self) -> int:
+        return self.d
 
     def apply(self, v: Tensor) -> Tensor:
         return self.product(v)

@@ -33,19 +33,19 @@ class Scheme(Protocol):
     noise_shares: Sequence[float]
 
     def coefficients(
-        self, dynamics: Dynamics, times: Sequence[Tensor], duration: Tensor | float, x: Tensor
+        self, dynamics: Dynamics, times: Sequence[Tensor], duration: Tensor, x: Tensor
     ) -> tuple[Tensor, Sigma]:
         """The mean velocity over a stage from `x` `(N, n)`, and the σ by which its noise enters.
 
         `times` are the stage's start, then just after that, its middle, and just before its end. The code
-        must not branch on values, since it may run under `torch.vmap`.
+        must not branch on values, since it is traced.
         """
 
     def skews(self, dynamics: Dynamics) -> bool:
         """Whether `skew` is to be added."""
 
     def skew(
-        self, dynamics: Dynamics, times: Sequence[Tensor], root: Tensor | float, mean: Tensor, noise: Tensor
+        self, dynamics: Dynamics, times: Sequence[Tensor], root: Tensor, mean: Tensor, noise: Tensor
     ) -> Tensor:
         """The part of the next state that is not affine in the `noise`, whose variance is `root`²."""
 
@@ -59,7 +59,7 @@ class Euler:
     noise_shares: Sequence[float] = (1.0,)
 
     def coefficients(
-        self, dynamics: Dynamics, times: Sequence[Tensor], duration: Tensor | float, x: Tensor
+        self, dynamics: Dynamics, times: Sequence[Tensor], duration: Tensor, x: Tensor
     ) -> tuple[Tensor, Sigma]:
         return dynamics(times[0], x)
 
@@ -67,7 +67,7 @@ class Euler:
         return False
 
     def skew(
-        self, dynamics: Dynamics, times: Sequence[Tensor], root: Tensor | float, mean: Tensor, noise: Tensor
+        self, dynamics: Dynamics, times: Sequence[Tensor], root: Tensor, mean: Tensor, noise: Tensor
     ) -> Tensor:
         return torch.zeros_like(mean)
 
@@ -85,26 +85,26 @@ class Splitting:
     noise_shares: Sequence[float] = (3 / 4, 1.0)
 
     def coefficients(
-        self, dynamics: Dynamics, times: Sequence[Tensor], duration: Tensor | float, x: Tensor
+        self, dynamics: Dynamics, times: Sequence[Tensor], duration: Tensor, x: Tensor
     ) -> tuple[Tensor, Sigma]:
         """The classical Runge–Kutta method, or Euler's where one of its stages leaves the drift's domain."""
         _, begin, middle, end = times
         own = x.to(dynamics.like.dtype)  # The drift has no more digits than that anyway.
-        length = duration.to(own.dtype) if isinstance(duration, Tensor) else duration
-        first = dynamics.drift(begin, own)
-        second = dynamics.drift(middle, _moved(own, first, length / 2))
-        third = dynamics.drift(middle, _moved(own, second, length / 2))
-        fourth = dynamics.drift(end, _moved(own, third, length))
+        length = duration.to(own.dtype)
+        first, half = dynamics.drift(begin, own), length / 2
+        second = dynamics.drift(middle, torch.addcmul(own, first, half))
+        third = dynamics.drift(middle, torch.addcmul(own, second, half))
+        fourth = dynamics.drift(end, torch.addcmul(own, third, length))
         velocity = torch.lerp(second + third, first + fourth, 1 / 3) / 2
         velocity = torch.where(velocity.isnan(), first, velocity).to(x.dtype)
-        return velocity, dynamics.diffusion(end, _moved(x, velocity, duration))
+        return velocity, dynamics.diffusion(end, torch.addcmul(x, velocity, duration))
 
     def skews(self, dynamics: Dynamics) -> bool:
         size = dynamics.n * dynamics.d * (1 if dynamics.diagonal else dynamics.d)
         return size <= _MOST_SKEW_VALUES and dynamics.noise_may_vary
 
     def skew(
-        self, dynamics: Dynamics, times: Sequence[Tensor], root: Tensor | float, mean: Tensor, noise: Tensor
+        self, dynamics: Dynamics, times: Sequence[Tensor], root: Tensor, mean: Tensor, noise: Tensor
     ) -> Tensor:
         """Platen's second-order terms for dX = σ dB, from σ at one sd along each channel."""
         units = torch.eye(dynamics.d, dtype=mean.dtype, device=mean.device)[:, None]
@@ -133,10 +133,6 @@ def euler_paths(dynamics: Dynamics, x: Tensor, dB: Tensor) -> Tensor:
     for k, increment in enumerate(dB):
         euler_step(xs[k], *dynamics.at(k, xs[k]), dynamics.hs[k], increment, xs[k + 1])
     return xs
-
-
-def _moved(x: Tensor, velocity: Tensor, duration: Tensor | float) -> Tensor:
-    return x + velocity * duration if isinstance(duration, Tensor) else torch.add(x, velocity, alpha=duration)
 
 
 EULER: Scheme = Euler()

@@ -28,10 +28,10 @@ from torch.distributions import (
 from .._base.densities import log_density, log_masses
 from .._base.inputs import as_states, check_shape
 from .._base.limits import CALL_VALUES, LARGEST_STATE
-from .._base.linalg import identity_like
+from .._base.linalg import by_row, identity_like
 from .._base.naming import arguments
 from .._base.random import CommonGenerator, draw_seed, quick_normal, seeded, uniform
-from .context import Context, by_row
+from .context import Context
 
 _DRAWS = 4096  # That standardise a density's coordinates.
 _LEAST_DRAWS = 64  # For the moments of each of many groups.

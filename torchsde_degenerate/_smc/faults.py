@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._base.guarding import raised_by
-from .protocols import EXPLORATORY, Chain, Particles
+from .protocols import EXPLORATORY, Observer, Particles
 
 _FAR = 30  # In median absolute deviations. A path this far from the rest is blowing up.
 _NEGLIGIBLE = 20  # Below the median log weight. The SDE itself all but never takes such a path.
@@ -52,33 +54,28 @@ def undefined_faults(particles: Particles, log_potential: Tensor) -> int:
 
 
 @dataclass
-class Faults:
-    """An observer of the paths that blow up, or on which the SDE raises an error.
+class Faults(Observer):
+    """The paths that blow up, or on which the SDE raises an error.
 
     Attributes:
+        move: Evaluates the SDE at a step and some states.
         blown: Their number in each group, without those that we sent far afield.
         error: What the SDE raised on an ordinary path, if it did.
         failed: The number of ordinary paths that were lost from then on.
     """
 
-    chain: Chain
+    move: Callable[[int, Tensor], Any]
     blown: Tensor
     error: Exception | None = None
     failed: int = 0
-    _before: Particles | None = None
 
-    def __call__(self, k: int, particles: Particles) -> None:
-        before, self._before = self._before, particles
-        if (lost := particles.blown) is None or before is None:
-            return
-        blown = lost & ~particles.memory.get(EXPLORATORY, torch.zeros_like(lost))
-        self.blown += blown.view(particles.groups, -1).sum(1)
+    def blew_up(self, k: int, before: Particles, lost: Tensor) -> None:
+        blown = lost & ~before.memory.get(EXPLORATORY, torch.zeros_like(lost))
+        self.blown += blown.view(before.groups, -1).sum(1)
         if not blown.any():
             return
-        rows = slice(None) if particles.ancestors is None else particles.ancestors
-        ordinary = is_ordinary(before)[rows]
-        if self.error is None and (suspects := blown & ordinary).any():
-            x = before.x[rows].detach()
+        suspects, x = blown & is_ordinary(before), before.x.detach()
+        if self.error is None and suspects.any():
             x = torch.where(suspects[:, None], x, x[suspects][0])  # Every row keeps its place in its group.
-            self.error = raised_by(partial(self.chain.move, k, x))
-        self.failed += 0 if self.error is None else int((blown & ordinary).sum())
+            self.error = raised_by(partial(self.move, k, x))
+        self.failed += 0 if self.error is None else int(suspects.sum())

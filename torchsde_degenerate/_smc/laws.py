@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -100,11 +101,12 @@ def lower_entries(d: int) -> list[tuple[int, int]]:
 Scale = FullScale | LowRankScale | TriangularScale | MixedScale
 
 
+@dataclass
 class GaussianLaw:
     """w = `mean` + S ξ, where S applies `scales` in order."""
 
-    def __init__(self, mean: Tensor, scales: Sequence[Scale] = ()) -> None:
-        self.mean, self.scales = mean, scales
+    mean: Tensor
+    scales: Sequence[Scale] = ()
 
     def sample(self, generator: torch.Generator | None) -> Draw:
         return self.at(quick_normal(self.mean.shape, self.mean, generator))
@@ -119,9 +121,8 @@ class GaussianLaw:
             v = scale.undo(v)
         return v
 
-    def sample_across(self, frame: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
+    def across(self, frame: Tensor, xi: Tensor) -> tuple[Tensor, Tensor]:
         (num, d), k = self.mean.shape, frame.shape[1]
-        xi = quick_normal((num, d), self.mean, generator)
         noise = self.mean + self._scaled(xi)
         # The density of the whole, over that of the part along the frame given the rest.
         along = torch.stack([self.whiten(row.expand(num, -1)) for row in frame.unbind(1)], 1)

@@ -1,66 +1,113 @@
-"""The sampling step. It is the only code that adds to a weight, so a poor proposal costs time alone."""
+"""The sampling step. It is the only code that adds to a weight, so a poor proposal costs time alone.
+
+A step resamples, evaluates the model at "x", draws "noise" with its "log_ratio", moves, and adds each
+"log_potential" to the "log_weights". Under `enable_grad` those carry gradients, with the standard noise fixed.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from .._compile.scan import FLAG, Hook, Kernel, Scan, Steps
+from .._compile.state import State
 from .faults import undefined_faults
-from .protocols import Chain, Condition, Made, Particles, Proposal
+from .protocols import Chain, Condition, Observer, Particles, Proposal
 from .resampling import resampled
 
-Observer = Callable[[int, Particles], Particles | None]
 RESAMPLE_BELOW = 0.5  # The usual share of effective particles at which to resample.
 EVERY_TIME = 2.0  # A share that is never reached, so that every step with a twist resamples.
+# These entries last for one step. Any other follows its particle through resampling.
+_OF_ONE_STEP = {"b", "sigma", "law", "noise", "log_ratio", "moved", "before", "earlier", "log_potential"}
+_OF_ONE_STEP |= {"guided", "features", "outputs", "reshaping", "twist", "log_weights", FLAG}
 
 
-def step(
-    chain: Chain[Made],
-    condition: Condition[Made],
-    proposal: Proposal[Made],
-    k: int,
-    particles: Particles,
-    generator: torch.Generator | None,
-    resample_below: float = RESAMPLE_BELOW,
-) -> Particles:
-    """From X_k to X_{k+1}. Under `enable_grad`, the weights carry gradients with the standard noise fixed."""
-    transition, ancestors = chain.move(k, particles.x), None
-    if resample_below and (log_twist := proposal.log_twist(k, particles, transition)) is not None:
-        particles, ancestors = resampled(particles, log_twist, resample_below, generator)
-        transition = transition if ancestors is None else transition.select(ancestors)
+@dataclass
+class System:
+    """One run through those `steps`, from the `first` particles."""
 
-    law = proposal.law(k, particles, transition)
-    noise, log_ratio, changed = condition.draw(k, particles, transition, law, generator)
-    x, log_weights, blown = _without_blown(
-        transition.next(noise), particles.log_weights + log_ratio, particles, chain.largest
-    )
-    memory = particles.memory | changed
-    changed, log_potential = condition.update(k, memory, transition, x, generator)
-    if log_potential is not None:
-        log_weights = _weighted(Particles(x, log_weights, particles.groups, memory), log_potential)
-    memory |= changed
-    return Particles(x, log_weights, particles.groups, memory, noise, law, log_potential, ancestors, blown)
+    chain: Chain
+    condition: Condition
+    proposal: Proposal
+    steps: range
+    first: Particles
+    generator: torch.Generator | None
+    observers: Sequence[Observer] = ()
+    resample_below: float = RESAMPLE_BELOW
 
+    @property
+    def groups(self) -> int:
+        return self.first.groups
 
-def run(
-    chain: Chain[Made],
-    condition: Condition[Made],
-    proposal: Proposal[Made],
-    steps: Iterable[int],
-    particles: Particles,
-    generator: torch.Generator | None,
-    observers: Sequence[Observer] = (),
-    resample_below: float = RESAMPLE_BELOW,
-) -> Particles:
-    """Take `steps`. Each observer sees the result of each, and may return particles to go on with."""
-    for k in steps:
-        particles = step(chain, condition, proposal, k, particles, generator, resample_below)
-        for observer in observers:
-            particles = observer(k, particles) or particles
-    return particles
+    @property
+    def device(self) -> torch.device:
+        return self.first.log_weights.device
+
+    def run(self) -> Particles:
+        first, chain, condition, proposal = self.first, self.chain, self.condition, self.proposal
+        free = np.setdiff1d(np.arange(self.steps.start, self.steps.stop), list(condition.dictated))
+        stages = [
+            Hook(self._resample, sorted(proposal.checkpoints) if self.resample_below else ()),
+            *chain.transitions(),
+            *proposal.draws(self, free),
+            *condition.draws(self),
+            *chain.moves(),
+            Kernel(_settled, self.steps, {"largest": chain.largest}, on_flag=self._replace_blown),
+            *condition.updates(self),
+            *proposal.twists(),
+            *(stage for observer in self.observers for stage in observer.stages(self)),
+        ]
+        state = State(len(first.x), self.device, x=first.x, log_weights=first.log_weights)
+        state.update({name: first.memory[name] for name in first.memory if name not in state})
+        return self.particles(Scan(stages, state, self.steps, self.generator).run())
+
+    def particles(self, state: State) -> Particles:
+        return Particles(state["x"], state["log_weights"], self.groups, state)
+
+    def weighing(self, steps: Steps) -> Kernel:
+        """Adds the "log_potential" at those steps."""
+        return Kernel(_weighed, steps, on_flag=self._check_potential)
+
+    def weigh(self, k: int, state: State, log_potential: Tensor) -> None:
+        """The same, from Python."""
+        state.update({"log_potential": log_potential, **_weighed(state["log_weights"], log_potential)})
+        if state[FLAG].any():
+            self._check_potential(k, state)
+
+    def _resample(self, k: int, state: State) -> None:
+        if (log_twist := self.proposal.log_twist(k, state)) is None:
+            return
+        if found := resampled(
+            state["log_weights"], log_twist, self.groups, self.resample_below, self.generator
+        ):
+            state.take([name for name in state if name not in _OF_ONE_STEP], found.ancestors)
+            state["log_weights"] = found.log_weights
+            for observer in self.observers:
+                observer.resampled(k, found.ancestors, found.sizes)
+
+    def _replace_blown(self, k: int, state: State) -> None:
+        """A particle that blows up gets the state of a sound one, so that it troubles nobody."""
+        lost, x = state[FLAG], state["x"]
+        for observer in self.observers:
+            observer.blew_up(k, Particles(state["before"], state["earlier"], self.groups, state), lost)
+        count, lost = len(x) // self.groups, lost.to(x.device)
+        donors = state["log_weights"].view(-1, count).argmax(1).to(x.device)
+        donors = (donors + count * torch.arange(self.groups, device=x.device)).repeat_interleave(count)
+        state["x"] = torch.where(lost[:, None], x[donors], x)
+
+    def _check_potential(self, k: int, state: State) -> None:
+        before = Particles(state["x"], state["earlier"], self.groups, state)
+        if count := undefined_faults(before, state["log_potential"]):
+            raise ValueError(
+                f"observe, likelihood or another condition gave NaN or infinity, or raised an error, on "
+                f"{count} of {state.lanes} paths. It must be defined wherever the SDE goes: clamp "
+                "what goes into a log, a root or a rate."
+            )
 
 
 def unborn(groups: int, count: int, device: torch.device) -> Particles:
@@ -69,30 +116,26 @@ def unborn(groups: int, count: int, device: torch.device) -> Particles:
     return Particles(log_weights.new_empty(groups * count, 0), log_weights, groups)
 
 
-def _without_blown(
-    x: Tensor, log_weights: Tensor, before: Particles, largest: float
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """A particle that blows up gets weight zero, and the state of a sound one so that it troubles nobody."""
-    low, high = x.detach().aminmax()
-    if -largest <= low.item() and high.item() <= largest:
-        return x, log_weights, None
-    blown = ~(x.abs() <= largest).all(1)
-    log_weights = log_weights.masked_fill(blown, -math.inf)
-    count = len(x) // before.groups
-    donors = log_weights.clamp_min(-1e300).masked_fill(blown, -math.inf).view(-1, count).argmax(1)
-    donors = (donors + count * torch.arange(before.groups, device=x.device)).repeat_interleave(count)
-    spare = torch.where(blown[donors, None], before.x if before.x.numel() else 0, x[donors])
-    return torch.where(blown[:, None], spare, x), log_weights, blown & (before.log_weights > -math.inf)
+def _settled(
+    largest: float, x: Tensor, moved: Tensor, log_weights: Tensor, log_ratio: Tensor
+) -> dict[str, Tensor]:
+    """One that blows up stays where it was, with weight zero."""
+    is_sound = (moved.abs() <= largest).all(1, keepdim=True)
+    x, before, is_sound = torch.where(is_sound, moved, x), x, is_sound[:, 0].to(log_weights.device)
+    total = log_weights + log_ratio
+    return {
+        "x": x,
+        "before": before,
+        "log_weights": torch.where(is_sound & (total < math.inf), total, -math.inf),
+        "earlier": log_weights,
+        FLAG: ~is_sound & (log_weights > -math.inf),
+    }
 
 
-def _weighted(particles: Particles, log_potential: Tensor) -> Tensor:
-    total = particles.log_weights + log_potential
-    if total.max() < math.inf:
-        return total
-    if count := undefined_faults(particles, log_potential):
-        raise ValueError(
-            f"observe, likelihood or another condition gave NaN or infinity, or raised an error, on "
-            f"{count} of {len(total)} paths. It must be defined wherever the SDE goes: clamp "
-            "what goes into a log, a root or a rate."
-        )
-    return total.masked_fill(~(total < math.inf), -math.inf)
+def _weighed(log_weights: Tensor, log_potential: Tensor) -> dict[str, Tensor]:
+    is_defined = (total := log_weights + log_potential) < math.inf
+    return {
+        "log_weights": torch.where(is_defined, total, -math.inf),
+        "earlier": log_weights,
+        FLAG: ~is_defined & (log_weights > -math.inf),
+    }

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._base.calculus import zeroed
+from .._compile.trees import row_of
 from .._proposals.defensive import Shares
 from .._proposals.forecast_fit import GUIDE_PATHS
 from .._proposals.model import Model
@@ -100,8 +101,8 @@ def _regressors(model: Model, forward: Forward) -> tuple[Tensor, Tensor, Tensor]
         if control.guide is None:  # The SDE may be a large network, so it is not called for nothing.
             features[k] = network.features(dynamics.clock[k], xs[k], y)
         else:
-            law = control.inputs(k, model.chain.transition(k, xs[k]), y, None)
-            features[k] = law.features
+            advice = control.guide.advise(k, transition := model.chain.transition(k, xs[k]), y, True)
+            law, features[k] = row_of(control.inputs, k)(advice, transition, y, None)
             torch.div(law.mean, h**0.5, out=guided[k])
     return features, guided, network.scale(dynamics.clock[:-1])
 

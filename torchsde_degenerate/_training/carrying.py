@@ -54,7 +54,7 @@ def carried(old: Model, new: Model) -> Model | None:
         if len(mode.factors) != len(smoother.sites) or (refitted := smoother.refit(moved)) is None:
             return None
         modes.append(refitted)
-    fresh = modes[0] if guide.modes[0].twists.J.any() else modes[0].muted()
+    fresh = modes[0].muted() if guide.is_muted else modes[0]
     if isinstance(guide, MixtureGuide):  # Its levels jump at the data.
         before = torch.searchsorted(known, wanted + 1e-6 * wanted.diff().mean(), right=True) - 1
         fresh = MixtureGuide.of(modes, guide.levels[before])

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
+import numpy as np
 import torch
 from torch import Tensor
 
+from .._compile.scan import Kernel, Stages
 from .._proposals.model import Model
 from .._proposals.proposal import ControlledProposal
 from .._proposals.smoother import SeriesGuide
-from .._sde.chain import START
-from .._smc.protocols import Particles
-from .._smc.step import EVERY_TIME
+from .._smc.protocols import Observer
+from .._smc.step import EVERY_TIME, System
 from .._smc.tempering import tempered
 from .._smc.weights import effective_size, normalised
 from .regression import Plateau, Trainer
@@ -21,36 +24,60 @@ _LEAST_SHARE = 0.03  # Of the paths, that are made to count in each interval.
 _PATIENCE = 3
 
 
-class Intervals:
-    """An observer that keeps the weights, times the twist, at each datum. Each must be resampled."""
+class Intervals(Observer):
+    """Keeps the weights and the twist of `num` particles at each datum up to `last`. Each must be resampled."""
 
-    def __init__(self, guide: SeriesGuide, proposal: ControlledProposal, keeps: bool = False) -> None:
-        self.proposal, self.nodes, self.keeps = proposal, set(guide.nodes), keeps
-        self.costs: dict[int, float] = {}
-        self._weights: list[Tensor] = []
+    def __init__(self, guide: SeriesGuide, proposal: ControlledProposal, last: int, num: int) -> None:
+        self.proposal, self.nodes = proposal, [node for node in guide.nodes if 0 < node <= last]
+        self.log_weights, self._twists = guide.twists.mean.new_zeros(2, len(self.nodes), num)
+        self._twisted = len(self.nodes) - (last == guide.nodes[-1])  # Nothing follows the last datum.
 
-    def __call__(self, k: int, particles: Particles) -> None:
-        if k + 1 not in self.nodes or k == START:
-            return
-        twist = self.proposal.log_twist(k + 1, particles)
-        log_weights = (particles.log_weights + (0 if twist is None else twist)).view(particles.groups, -1)
-        count = log_weights.shape[1]
-        self.costs[k + 1] = count / max(float(effective_size(log_weights).min()), 1) - 1
-        if self.keeps:
-            weights = count * normalised(tempered(log_weights, _LEAST_SHARE * count)).flatten()
-            self._weights += [weights] * (k + 1 - len(self._weights))
+    def stages(self, system: System) -> Stages:
+        steps, rows = np.array(self.nodes, int) - 1, range(len(self.nodes))
+        return [
+            Kernel(_weights, steps, rows=rows, records={"weights": self.log_weights}),
+            Kernel(
+                _twist, steps[: self._twisted], rows=rows[: self._twisted], records={"twists": self._twists}
+            ),
+        ]
+
+    @cached_property
+    def twisted(self) -> Tensor:
+        """The log weights times the twist, `(data, N)`."""
+        twists = self._twists
+        if self.proposal.twist_floor:
+            twists[: self._twisted] = self.proposal.floored(twists, self.log_weights)[: self._twisted]
+        return self.log_weights + twists
+
+    @cached_property
+    def costs(self) -> dict[int, float]:
+        """The relative variance of a weight in the worst group, by the grid point that ends the interval."""
+        grouped = self.twisted.unflatten(1, (len(self.proposal.y), -1))
+        return dict(
+            zip(self.nodes, (grouped.shape[2] / effective_size(grouped).amin(1).clamp_min(1) - 1).tolist())
+        )
 
     @property
     def weights(self) -> Tensor:
         """`(steps, N)`: for each step, those at the end of its interval."""
-        return torch.stack(self._weights)
+        grouped = self.twisted.unflatten(1, (len(self.proposal.y), -1))
+        weights = grouped.shape[2] * normalised(tempered(grouped, _LEAST_SHARE * grouped.shape[2])).flatten(1)
+        return weights.repeat_interleave(torch.tensor([0, *self.nodes], device=weights.device).diff(), 0)
+
+
+def _weights(log_weights: Tensor) -> dict[str, Tensor]:
+    return {"weights": log_weights}
+
+
+def _twist(twist: Tensor) -> dict[str, Tensor]:
+    return {"twists": twist}
 
 
 def _traced(model: Model, paths: int, generator: torch.Generator) -> tuple[Trace, Intervals]:
     guide, count = model.series_guide, max(16, paths // len(model.data))
     given, proposal = model.prepared(model.data)
     trace = Trace(model, given, count * len(model.data), guide.nodes[-1])
-    intervals = Intervals(guide, proposal, keeps=True)
+    intervals = Intervals(guide, proposal, guide.nodes[-1], count * len(model.data))
     model.draw(given, proposal, count, generator, [trace, intervals], guide.nodes[-1], EVERY_TIME)
     return trace, intervals
 

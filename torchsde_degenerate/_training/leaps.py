@@ -7,18 +7,19 @@ The pushes are fitted by the cross-entropy method, as a mixture, since there may
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from .._base.limits import paths_within_budget
+from .._compile.scan import Kernel, Stages
 from .._conditions.route import REACHED_AT
 from .._proposals.defensive import Shares
 from .._proposals.model import Model
 from .._proposals.runs import checked_run
-from .._sde.chain import START
-from .._smc.protocols import Particles
+from .._smc.protocols import Observer
+from .._smc.step import System
 from .._smc.tempering import tempered
 from .._smc.weights import effective_size, normalised
 
@@ -59,24 +60,33 @@ def with_leaps(model: Model, generator: torch.Generator) -> Model:
     return leaping if size(leaping, count) > _GAIN * size(model, count) else model
 
 
+@dataclass
+class _Noises(Observer):
+    noises: Tensor
+
+    def stages(self, system: System) -> Stages:
+        return [Kernel(_noise, system.steps[1:], records={"noises": self.noises})]
+
+
+def _noise(noise: Tensor) -> dict[str, Tensor]:
+    return {"noises": noise}
+
+
 def _arrivals(
     model: Model, shares: Shares | None, count: int, steps: int, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
     """For paths that count: the noise `(N, steps, d)` back from their arrival, and their log weights."""
-    noises: list[Tensor] = []
-
-    def keep(k: int, particles: Particles) -> None:
-        if k != START and particles.noise is not None:
-            noises.append(particles.noise)
-
-    whole = replace(model, resamples=False)
+    whole, kept = (
+        replace(model, resamples=False),
+        _Noises(model.dynamics.clock.new_empty(model.dynamics.K, count, model.dynamics.d)),
+    )
     particles = checked_run(
-        whole, *whole.prepared(model.data, shares), count, generator, [keep], audits=False
+        whole, *whole.prepared(model.data, shares), count, generator, [kept], audits=False
     ).particles
     rows = (particles.log_weights > -torch.inf).nonzero()[:, 0]
     last = torch.searchsorted(model.dynamics.clock, particles.memory[REACHED_AT][rows]) - 1
     taken = last[:, None] - torch.arange(steps, device=last.device)
-    noise = torch.stack(noises)[taken.clamp(0, len(noises) - 1), rows[:, None]] * (taken >= 0)[..., None]
+    noise = kept.noises[taken.clamp(0, len(kept.noises) - 1), rows[:, None]] * (taken >= 0)[..., None]
     return noise, particles.log_weights[rows]
 
 

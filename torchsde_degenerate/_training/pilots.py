@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from .._base.linalg import for_rows
+from .._compile.scan import Hook, Kernel, Stages
+from .._compile.state import State
 from .._proposals.model import Model
 from .._proposals.runs import Run, checked_run, completely
 from .._proposals.smoother import SeriesGuide
 from .._sde.chain import START
-from .._smc.protocols import Particles
-from .._smc.step import EVERY_TIME
+from .._smc.protocols import Observer
+from .._smc.step import EVERY_TIME, System
 from .._smc.weights import log_mean, normalised
 from .intervals import Intervals
 
@@ -41,76 +45,84 @@ def run_pilot(
     guide, y = model.series_guide, model.data
     count = max(64, paths // math.isqrt(len(y)))
     last = max((node for node in guide.nodes if node <= _MOST_STEPS), default=guide.nodes[0])
-    strays = _Strays(known or guide)
 
-    def draw(model: Model) -> tuple[Model, Intervals, Run]:
+    def draw(model: Model) -> tuple[Model, Intervals, _Strays, Run]:
         given, proposal = model.prepared(y)
-        intervals, audits = Intervals(guide, proposal), not any(model.shares)  # Defensive paths get stuck.
+        intervals = Intervals(guide, proposal, last, count * len(y))
+        strays = _Strays(known or guide, intervals)
+        audits = not any(model.shares)  # Defensive paths get stuck.
         run = checked_run(
             model, given, proposal, count, generator, [strays, intervals], last, EVERY_TIME, audits
         )
-        return model, intervals, run
+        return model, intervals, strays, run
 
-    model, intervals, run = completely(model, draw)
-    particles = run.particles
-    if (twist := intervals.proposal.log_twist(last, particles)) is not None:
-        particles = replace(particles, log_weights=particles.log_weights + twist)
+    model, intervals, strays, run = completely(model, draw)
+    particles = (
+        replace(run.particles, log_weights=intervals.twisted[-1]) if intervals.nodes else run.particles
+    )
     log_weights, variance = particles.log_weights.view(len(y), -1), run.families.variance(particles)
-    strayed = strays.share(normalised(log_weights))
+    strayed, wandered = strays.shares(normalised(log_weights), particles.memory["strays"])
     log_z, bottleneck = log_mean(log_weights), run.bottleneck.nodes(particles)
     cost = count * float(variance.max()) if log_z.isfinite().all() else math.inf
-    return Pilot(model, log_z, variance, strayed, strays.most_at_data, bottleneck, cost, intervals.costs)
+    return Pilot(model, log_z, variance, strayed, wandered, bottleneck, cost, intervals.costs)
 
 
 @dataclass
-class _Strays:
-    """An observer of the paths that are far from all of the guide's reference paths.
+class _Strays(Observer):
+    """The paths that are far from all of the guide's reference paths.
 
     One that is back by the next datum counts only in that interval. Otherwise the tails of a skewed law would
     add up to a mode, in a long series.
-
-    Attributes:
-        ever, at_data, between: The lineages that were far at any time, at any datum, and since the last.
-        most_at_data, most_between: For each series, the largest share of its weight at a datum that was far
-            there, and that had only been far on the way.
     """
 
     guide: SeriesGuide
+    intervals: Intervals
 
-    def __post_init__(self) -> None:
-        self._means = torch.stack([mode.twists.mean for mode in self.guide.modes], 1)[:, :, :, None]
-        self._limits = (
-            _STRAY_SDS * torch.stack([mode.twists.spread() for mode in self.guide.modes], 1)[:, :, :, None]
-        )
+    def stages(self, system: System) -> Stages:
+        means = torch.stack([mode.twists.mean for mode in self.guide.modes], 2)
+        limits = _STRAY_SDS * torch.stack([mode.twists.spread() for mode in self.guide.modes], 2)
         if (size := self.guide.dynamics.size) < self.guide.dynamics.n:
             has_noise = self.guide.modes[0].twists.F[..., :size, :].any(3).any(1).any(0)
-            self._limits[..., :size] *= torch.where(has_noise, 1, _SKEWED)
-        self._nodes = frozenset(self.guide.nodes)
+            limits[..., :size] *= torch.where(has_noise, 1, _SKEWED)
+        steps, nodes = np.array(system.steps[: len(means)]), np.array(self.intervals.nodes, int)
+        self._marks = means.new_zeros(len(nodes), len(system.first.x), 2, dtype=torch.float32)
 
-    def __call__(self, k: int, particles: Particles) -> None:
-        if k == START:
-            self.ever = self.at_data = self.between = torch.zeros_like(
-                particles.log_weights, dtype=torch.bool
-            )
-            self.most_at_data = self.most_between = particles.log_weights.new_zeros(particles.groups)
-        if (ancestors := particles.ancestors) is not None:
-            self.ever, self.at_data, self.between = (
-                one[ancestors] for one in (self.ever, self.at_data, self.between)
-            )
-        if k + 1 >= len(self._limits):
-            return
-        gaps = particles.x.unflatten(0, (particles.groups, -1)) - self._means[k + 1]
-        is_far = (gaps.abs() > self._limits[k + 1]).any(3).all(0)
-        self.between = self.between | is_far.flatten()
-        if k + 1 in self._nodes:
-            self.at_data = self.at_data | is_far.flatten()
-            shares = normalised(particles.log_weights.view_as(is_far))
-            is_back = (self.between & ~self.at_data).view_as(is_far)
-            self.most_at_data = torch.maximum(self.most_at_data, (shares * is_far).sum(1))
-            self.most_between = torch.maximum(self.most_between, (shares * is_back).sum(1))
-            self.ever, self.between = self.ever | self.between, torch.zeros_like(self.between)
+        def begin(k: int, state: State) -> None:
+            state["strays"] = _Far(*[torch.zeros_like(state["log_weights"], dtype=torch.bool)] * 4)
 
-    def share(self, weights: Tensor) -> Tensor:
-        """Of each series' law, given the last `weights`. Later data may have ruled out what was far."""
-        ever, at_data = ((weights * one.view_as(weights)).sum(1) for one in (self.ever, self.at_data))
-        return torch.minimum(ever, at_data + self.most_between)
+        return [
+            Hook(begin, [START]),
+            Kernel(_strayed, steps, {"means": means, "limits": limits}, steps + 1),
+            Kernel(_at_datum, nodes - 1, rows=range(len(nodes)), records={"marks": self._marks}),
+        ]
+
+    def shares(self, weights: Tensor, far: _Far) -> tuple[Tensor, Tensor]:
+        """Of each series' law, given the last `weights`. Later data may have ruled out what was far.
+
+        Then the largest share of its weight at any datum that was far there.
+        """
+        each = normalised(self.intervals.log_weights.unflatten(1, weights.shape))
+        marked = (each[..., None] * self._marks.unflatten(1, weights.shape)).sum(2)
+        most_at_data, most_between = torch.cat([marked, weights.new_zeros(1, len(weights), 2)]).amax(0).T
+        ever, at_data = ((weights * one.view_as(weights)).sum(1) for one in (far.ever, far.at_data))
+        return torch.minimum(ever, at_data + most_between), most_at_data
+
+
+class _Far(NamedTuple):
+    """The lineages that are far now, and that were at any time, at any datum, and since the last."""
+
+    now: Tensor
+    ever: Tensor
+    at_data: Tensor
+    between: Tensor
+
+
+def _strayed(means: Tensor, limits: Tensor, x: Tensor, strays: _Far) -> dict[str, Any]:
+    now = ((x[:, None] - for_rows(means, x)).abs() > for_rows(limits, x)).any(2).all(1)
+    return {"strays": strays._replace(now=now, between=strays.between | now)}
+
+
+def _at_datum(strays: _Far) -> dict[str, Any]:
+    now, ever, at_data, between = strays
+    marks = torch.stack([now, between & ~(at_data | now)], 1)
+    return {"strays": _Far(now, ever | between, at_data | now, torch.zeros_like(now)), "marks": marks}

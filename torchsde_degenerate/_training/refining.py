@@ -23,7 +23,8 @@ from .._proposals.defensive import Shares
 from .._proposals.model import Model
 from .._proposals.refinement import RefinedGuide, is_refinable, refined
 from .._proposals.smoother_end import EndGuide
-from .._sde.chain import Chain, Transition
+from .._sde.chain import Chain
+from .._sde.transitions import Transition
 from .._smc.laws import GaussianLaw
 from .intervals import around_reference
 from .optimizer import Optimizer
@@ -170,7 +171,7 @@ def _advance(chain: Chain, guide: RefinedGuide, k: int, x: Tensor, xi: Tensor) -
     """The next state, and the step's log ratio. σ is the bulk of the work, so it keeps the user's dtype."""
     dynamics = chain.dynamics
     b, sigma = chain.at(k, x.to(dynamics.like))
-    transition = Transition(x, b.to(x), sigma, dynamics.hs[k], dynamics.d)
+    transition = Transition(x, b.to(x), sigma, dynamics.hs[k])
     advice = guide.advise(k, transition, x, False)
     noise, log_ratio, _ = GaussianLaw(advice.shift, [advice.scale]).at(xi)
     return transition.next(noise.to(b)), torch.as_tensor(log_ratio)

@@ -177,7 +177,7 @@ def typical_paths(model: Model) -> Tensor:
     if model.y is None:
         xs = model.chain.simulate(num, generator, torch.float64)[0]
         return xs[:, xs[-1].isfinite().all(1)]
-    history = History(range(dynamics.K + 1), torch.float64)
+    history = History(range(dynamics.K + 1), (num * len(model.y), dynamics.n), dynamics.clock)
     log_weights = model.draw(*model.prepared(model.y), num, generator, [history]).log_weights
     weights = normalised(tempered(log_weights, num / 4))
     return history.paths()[:, systematic(weights, num, generator)] if weights.any() else history.paths()

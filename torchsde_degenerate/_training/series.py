@@ -78,7 +78,7 @@ def refreshed(part: Part) -> Part:
         return part
     smoother = _smoother(model, model.evidence.given(model.data))
     fresh = guide.with_modes([smoother.refit(mode) or smoother.fit() or mode for mode in guide.modes])
-    return part._replace(model=model.steered(guide=fresh if guide.modes[0].twists.J.any() else fresh.muted()))
+    return part._replace(model=model.steered(guide=fresh.muted() if guide.is_muted else fresh))
 
 
 def _smoother(model: Model, given: Given) -> Smoother:
@@ -133,7 +133,7 @@ def _guided(rows: Tensor, model: Model, negligible: float) -> Part:
 def _is_linear(model: Model, given: Given) -> bool:
     """Whether the guide's linear-Gaussian model is the true one on the trial states, far-flung ones too."""
     observation, guide = model.evidence.observed, model.series_guide
-    if not observation.is_affine.all() or any(site.gaussian() is None for site in given.sites()):
+    if not observation.is_affine.all() or any(site.potential.gaussian() is None for site in given.sites()):
         return False
     for k in range(0, guide.nodes[-1], 1 + guide.nodes[-1] // 4):
         first, middle, last = (model.chain.transition(k, x) for x in _segments(model))

@@ -8,17 +8,20 @@ vanishes as the weights become equal. Nothing here needs a derivative.
 from __future__ import annotations
 
 import math
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from .._proposals.candidates import CandidateLaw
-from .._proposals.control import scale_scores
-from .._proposals.defensive import COMPONENT, CONTROLLED, Shares
+from .._compile.scan import Kernel, Stages
+from .._proposals.control import Projector, scale_scores
+from .._proposals.defensive import CONTROLLED, Shares
 from .._proposals.model import Model
-from .._proposals.proposal import controlled_part
-from .._sde.chain import START
-from .._smc.protocols import Condition, Particles
+from .._proposals.proposal import ControlledProposal
+from .._sde.noise import Sigma
+from .._smc.laws import GaussianLaw
+from .._smc.protocols import Condition, Observer
+from .._smc.step import System
 from .regression import Trainer
 
 UPDATES = 60  # Between fresh paths.
@@ -26,8 +29,8 @@ _LARGEST_SCORE = 12.0  # That of noise at four sds, beyond which one step would 
 EXPLORING = Shares(free=1 / 32, amplified=1 / 8, kicked=1 / 24)
 
 
-class Trace:
-    """An observer that keeps, for each of `steps` steps of `num` paths, what the regression needs."""
+class Trace(Observer):
+    """Keeps, for each of `steps` steps of `num` paths, what the regression needs."""
 
     def __init__(
         self, model: Model, condition: Condition, num: int, steps: int | None = None, reshapes: bool = True
@@ -36,39 +39,64 @@ class Trace:
         self.control, self.condition, K = model.control, condition, steps or dynamics.K
         self.reshapes = reshapes
         self.xs = like.new_empty(K + 1, num, dynamics.n, dtype=torch.float64)
-        self.is_open = like.new_ones(K, num, dtype=torch.bool)  # Whether the step has anything to teach.
-        self.is_centred = torch.zeros_like(self.is_open)  # Whether its noise had the control's mean.
-        self.is_alive = torch.ones_like(self.is_open)  # After it.
-        self.paces = [1.0] * K
+        self.paces = like.new_ones(K)
         if model.control.network is not None:
-            self.features = like.new_empty(K, num, model.control.learned.size)
+            self.features = like.new_zeros(K, num, model.control.learned.size)
             self.learned, self.surprise = like.new_zeros(2, K, num, model.control.learned.outputs)
+            self.paces[: model.control.steered] = model.control.inputs.pace.flatten()[:K]
+        # Whether the step has anything to teach, whether its noise had the control's mean, and whether it lived.
+        self._marks = like.new_zeros(K, num, 3, dtype=torch.float32)
 
-    def __call__(self, k: int, particles: Particles) -> None:
-        self.xs[k + 1] = particles.x
-        if k == START:
-            return
-        torch.gt(particles.log_weights, -math.inf, out=self.is_alive[k])
-        if self.control.network is None or particles.noise is None:
-            return
-        law = controlled_part(particles.law)
-        if law.rows is None:
-            self.features[k], self.paces[k] = law.features, law.pace
-        else:
-            self.is_open[k].zero_().index_fill_(0, law.rows, True)
-            if len(law.rows):
-                self.features[k].index_copy_(0, law.rows, law.features)
-                self.paces[k] = law.pace
-        d, surprise = law.mean.shape[1], particles.noise - law.mean
-        self.learned[k, :, :d] = law.mean if law.guided is None else law.mean - law.guided
-        self.surprise[k, :, :d] = self.control.project(law.transition, surprise)
-        if law.reshaping is not None:
-            self.learned[k, :, d:] = law.reshaping
-            if self.reshapes and not self.condition.dictates(k):
-                scores = scale_scores(law.whiten(surprise), law.reshaping.shape[1])
-                self.surprise[k, :, d:] = scores.clamp_max(_LARGEST_SCORE)
-        if not self.condition.dictates(k) and not isinstance(particles.law, CandidateLaw):
-            self.is_centred[k] = particles.memory.get(COMPONENT, CONTROLLED) <= CONTROLLED
+    @property
+    def marks(self) -> tuple[Tensor, ...]:
+        return self._marks.bool().unbind(2)
+
+    def stages(self, system: System) -> Stages:
+        control, proposal, steps = self.control, cast(ControlledProposal, system.proposal), system.steps
+        path = Kernel(_state, steps, rows=range(len(steps)), records={"xs": self.xs})
+        if control.network is None:
+            return [path]
+        is_free = torch.ones_like(self.paces, dtype=torch.bool)
+        is_free[[k for k in self.condition.dictated if 0 <= k < len(is_free)]] = False
+        tables = {"projector": control.projector, "is_free": is_free[:, None], "reshapes": self.reshapes}
+        tables |= {} if proposal.reaches and proposal.rests else {"was_reached": None}
+        records = {name: getattr(self, name) for name in ("learned", "surprise")} | {
+            "seen": self.features,
+            "marks": self._marks,
+        }
+        return [path, Kernel(_lesson, range(control.steered), tables, records=records)]
+
+
+def _state(x: Tensor) -> dict[str, Tensor]:
+    return {"xs": x}
+
+
+def _lesson(
+    projector: Projector | None,
+    is_free: Tensor,
+    reshapes: bool,
+    was_reached: Tensor | None,
+    law: GaussianLaw,
+    guided: GaussianLaw,
+    features: Tensor,
+    reshaping: Tensor,
+    noise: Tensor,
+    sigma: Sigma,
+    component: Tensor,
+    log_weights: Tensor,
+) -> dict[str, Tensor]:
+    surprise, scores = noise - law.mean, torch.zeros_like(reshaping)
+    if reshapes and reshaping.shape[1]:
+        scores = scale_scores(law.whiten(surprise), reshaping.shape[1]).clamp_max(_LARGEST_SCORE)
+        scores = torch.where(is_free, scores, 0)
+    is_alive = log_weights > -math.inf
+    is_open = torch.ones_like(is_alive) if was_reached is None else ~was_reached
+    return {
+        "learned": torch.cat([law.mean - guided.mean, reshaping], 1),
+        "surprise": torch.cat([surprise if projector is None else projector(sigma, surprise), scores], 1),
+        "seen": features,
+        "marks": torch.stack([is_open, is_free & (component <= CONTROLLED), is_alive], 1),
+    }
 
 
 def learn(
@@ -78,13 +106,14 @@ def learn(
     if not updates or not weights.any():
         return
     like, dynamics = trace.learned, trainer.model.dynamics
-    weights, baseline = weights.to(like) * trace.is_open, (trace.is_centred & trace.is_open).to(like)
-    baseline[1:] *= trace.is_alive[:-1]
+    is_open, is_centred, is_alive = trace.marks
+    weights, baseline = weights.to(like) * is_open, (is_centred & is_open).to(like)
+    baseline[1:] *= is_alive[:-1]
     larger = torch.maximum(weights, baseline)
     if not larger.any():
         return
     pull = weights.sub_(baseline).div_(larger.clamp_min(1e-30))
     residuals = trace.learned.addcmul_(trace.surprise, pull[..., None])
     residuals /= dynamics.clock.diff()[: len(like), None, None].sqrt().to(like)
-    points = trainer.select(trace.features, residuals, like.new_tensor(trace.paces), larger, updates)
+    points = trainer.select(trace.features, residuals, trace.paces, larger, updates)
     trainer.regress_fading(points, rates)

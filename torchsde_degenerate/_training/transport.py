@@ -24,12 +24,12 @@ from .._base.limits import CALL_VALUES
 from .._base.linalg import matvec, row_sums
 from .._base.random import normal
 from .._conditions.evidence import Evidence, Given
-from .._conditions.landing import LANDED
 from .._conditions.observation import Observation
 from .._proposals.forecast import ForecastGuide
 from .._proposals.guide import Guide
-from .._sde.chain import Move, Transition
+from .._sde.chain import Move
 from .._sde.dynamics import Dynamics
+from .._sde.transitions import Transition
 
 _NEAR = 3  # Steps from the end, where the gain points along what G sees.
 _CHEAP_DAMPING = 0.05  # The power that damping may add for each step, against the 1 of plain increments.
@@ -86,7 +86,7 @@ class Transport:
                 with torch.no_grad():
                     steered = V
                     if guide is not None:
-                        transition = Transition(x, b, sigma, h, dynamics.d)
+                        transition = Transition(x, b, sigma, h)
                         surprise, gain = (target[k] - sigma.adjoint(V)) * h**0.5, guide.gain(k, transition)
                         steered = V + matvec(guide.sensitivity(k, gain).mT, matvec(gain.rows, surprise))
                         if self.is_damped and k < free - _NEAR:
@@ -112,14 +112,13 @@ class Transport:
                 moved, log_weight = landing.retrace(transition, torch.cat(steps[rows], 1))
                 steps[rows], total = moved.split(chain.dynamics.d, 1), total + log_weight
             x = transition.next(steps[j])
-        none_landed = {LANDED: torch.zeros_like(total, dtype=torch.bool)}
-        _, log_potential = given.update(chain.dynamics.K - 1, none_landed, transition, x, None)
+        _, log_potential = given.update(chain.dynamics.K - 1, {}, transition, x, None)
         return total if log_potential is None else total + log_potential
 
     def _damping(self, guide: ForecastGuide, k: int, j: int, at: Transition, surprise: Tensor) -> Tensor:
         """The gain of the late step j, scaled to shrink V twice as fast as the drift stretches it."""
         chain, h, late = self.evidence.chain, at.h, self.evidence.chain.dynamics.hs[j]
-        gain = guide.gain(j, Transition(at.x, at.b, at.sigma, late, at.d))
+        gain = guide.gain(j, Transition(at.x, at.b, at.sigma, late))
         slope = guide.sensitivity(j, gain)
         push, across = gain.rows.sum(1), slope.sum(1)
         nudge = at.sigma.apply((push / push.norm(dim=1, keepdim=True) * (0.3 * h**0.5)).expand(len(at.x), -1))

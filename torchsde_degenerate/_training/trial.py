@@ -48,9 +48,9 @@ def try_paths(chain: Chain, generator: torch.Generator, last_node: int | None = 
         quick_normal((steps, num, dynamics.d), hs, generator),
         amplified_noise(hs, num // 8 + 2, dynamics.d, generator),
     ]
-    dB = scale_noise(dynamics, torch.cat(noise, 1))
+    dB = torch.cat(noise, 1)
     del noise
-    xs = chain.replay(dB, generator)
+    xs, dB = chain.replay(dB, generator), scale_noise(dynamics, dB)
     is_sound = (xs[-1].abs() <= chain.largest).all(1)
     if (~is_sound[:num]).double().mean() > (_MOST_BLOWN_IN_SERIES if is_series else _MOST_BLOWN):
         _explain_blow_up(chain, xs[:, :num])

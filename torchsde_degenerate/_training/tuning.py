@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -42,11 +40,11 @@ def sampling_efficiency(model: Model, proposal: ControlledProposal, particles: P
     show a heavy tail sooner than the model's own would.
     """
     log_weights = own = particles.log_weights
-    if closed := [one for one in proposal.stretches.values() if not one.is_open_ended]:
-        usual = replace(closed[-1], shares=model.effective(model.shares))
-        own = log_weights + zeroed(
-            closed[-1].log_mixture(particles.memory) - usual.log_mixture(particles.memory)
-        )
+    if proposal.stretches:
+        (steps, bold), defence = proposal.stretches[-1], particles.memory["defence"]
+        length, usual = own.new_tensor([len(steps)]), model.effective(model.shares)
+        bolder, mixture = (defence.log_mixture(own.new_tensor([shares]), length) for shares in (bold, usual))
+        own = log_weights + zeroed(bolder - mixture)
     ratio = 2 * log_mean(log_weights) - log_mean(log_weights + own)
     return min(float(zeroed(ratio.exp())), 1.0)
 
@@ -71,7 +69,7 @@ def tune(trainer: Trainer, y: Tensor, steps: int, wanted: float) -> None:
         weights = num * normalised(tempered(particles.log_weights, _LEAST_SHARE * num))
         if not weights.any():
             continue
-        outlyingness = distances(trace.xs[1:-1].to(model.dynamics.like), weights) * trace.is_open[1:]
+        outlyingness = distances(trace.xs[1:-1].to(model.dynamics.like), weights) * trace.marks[0][1:]
         if len(outlyingness):
             weights *= (outlyingness.amax(0) / _OUTLYING).clamp(1, _MOST_FAVOUR)
             weights /= weights.mean()
