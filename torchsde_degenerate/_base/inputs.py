@@ -50,7 +50,8 @@ def _is_number(cell: Any) -> bool:
 def _masked(value: Any) -> np.ma.MaskedArray:
     if isinstance(value, (list, tuple)) and _holds_mask(value):  # numpy drops the masks of nested lists.
         return np.ma.stack([_masked(part) for part in value])
-    array = np.ma.asarray(value)
+    # As an array, a frame of polars would turn its dates into numbers.
+    array = np.ma.asarray(value.rows() if hasattr(type(value), "iter_rows") else value)
     if array.dtype.kind == "O":  # pandas marks a gap with an object that is no number.
         return np.ma.asarray(np.frompyfunc(_number, 1, 1)(array.filled(math.nan)))
     return array

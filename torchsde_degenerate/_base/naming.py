@@ -15,12 +15,28 @@ _DEPTH = 5  # Of attributes and closures, within which a name is looked for.
 _LONGEST = 1000  # A longer list holds data, not parameters.
 
 
+def plain_name(name: str) -> str:
+    """As it would be without `torch.compile`, which keeps a module under `_orig_mod`."""
+    return name.replace("_orig_mod.", "")
+
+
+def uncompiled(code: Any) -> Any:
+    """The module or function that `torch.compile` was given, or else `code` itself."""
+    if isinstance(code, nn.Module):
+        inner = code._modules.get("_orig_mod")
+    else:
+        # A decorator copies the attributes of what it wraps, so the two must agree.
+        inner = getattr(code, "_torchdynamo_orig_callable", None) if inspect.isfunction(code) else None
+        inner = inner if inner is not None and inner is getattr(code, "__wrapped__", None) else None
+    return code if inner is None else uncompiled(inner)
+
+
 def registered(owners: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
     """The parameters and buffers of the `owners` that are modules. An owner's key is its prefix."""
     for prefix, owner in owners.items():
         if isinstance(owner, nn.Module):
-            yield from owner.named_parameters(prefix)
-            yield from owner.named_buffers(prefix)
+            for name, tensor in (*owner.named_parameters(prefix), *owner.named_buffers(prefix)):
+                yield plain_name(name), tensor
 
 
 def named_tensors(owners: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
@@ -37,6 +53,7 @@ def _reachable(name: str, value: Any, depth: int) -> Iterator[tuple[str, Tensor]
         return
     if not depth or inspect.ismodule(value) or inspect.isclass(value):
         return
+    value = uncompiled(value)
     parts: dict[Any, Any] = {}
     if inspect.isfunction(value) or inspect.ismethod(value):
         variables, parts = inspect.getclosurevars(value), {"": getattr(value, "__self__", None)}
@@ -53,11 +70,12 @@ def _reachable(name: str, value: Any, depth: int) -> Iterator[tuple[str, Tensor]
     elif hasattr(value, "__dict__"):
         parts = vars(value)
     for key, part in parts.items():
-        yield from _reachable(".".join(filter(None, (name, str(key)))), part, depth - 1)
+        yield from _reachable(".".join(filter(None, (name, plain_name(str(key))))), part, depth - 1)
 
 
 def arguments(function: Callable[..., Any]) -> list[inspect.Parameter] | None:
     """`None` for a function that does not tell, such as one of torch's own."""
+    function = uncompiled(function)
     try:
         signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
     except (TypeError, ValueError):

@@ -24,14 +24,19 @@ def with_error_bars(noise_std: Any, y: Tensor) -> Any:
     return noise.double().masked_fill(noise.isnan(), NO_ERROR_BAR)
 
 
-def as_series(value: Any, times: int, k: int, device: torch.device) -> tuple[Tensor, bool]:
-    """y as `(B, M, k)` in float64, and whether it was given as a batch."""
+def as_values(value: Any) -> Tensor:
+    """A copy of y in float64, of any shape."""
     try:
-        y = as_data(value, "y").to(device, torch.float64, copy=True)
+        return as_data(value, "y").to(torch.float64, copy=True)
     except TypeError as error:
         if not isinstance(error.__cause__, ValueError) or "shape" not in str(error.__cause__):
             raise
         raise TypeError(f"{error} Pad series of different lengths with NaN, or give at for each.") from error
+
+
+def as_series(value: Any, times: int, k: int, device: torch.device) -> tuple[Tensor, bool]:
+    """y as `(B, M, k)` in float64, and whether it was given as a batch."""
+    y = as_values(value).to(device)
     if y.isinf().any():
         raise ValueError("y contains infinity. Mark a missing value with NaN.")
     if y.shape[-2:] == (times, k) and y.ndim <= 3 and y.numel():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,11 +12,21 @@ from torch import Tensor
 from .._base.inputs import as_data
 from .._base.naming import keywords
 from .._sde.context import Context
-from .data import NO_ERROR_BAR
+from .data import NO_ERROR_BAR, as_values
+from .labels import (
+    Entries,
+    Labels,
+    columns,
+    depth,
+    entries,
+    is_grouped,
+    is_listed,
+    name_subjects,
+    observed_entries,
+)
 from .measurement import NOISE
-from .subjects import Times, one_for_each, read_per_datum, read_per_subject, read_times, subject_labels
-
-Labels = Sequence[Any]
+from .rows import check_pairing
+from .subjects import Times, are_own_times, event_entries, read_per_datum, read_per_subject, read_times, tied
 
 
 def code_owners(
@@ -39,75 +49,138 @@ def code_owners(
     }
 
 
-def _first_named(given: Sequence[Labels | None]) -> Labels | None:
-    """The first says how many subjects there are. A `range` only counts them."""
-    found = [labels for labels in given if labels is not None]
-    named = (one for one in found if not isinstance(one, range) and len(one) == len(found[0]))
-    return next(named, found[0] if found else None)
-
-
 @dataclass(frozen=True)
 class Study:
-    """`labels` name the subjects, if they differ in anything but their data. `y` is then `(B, M, k)`."""
+    """Copies of the user's tables, as tensors that all have the subjects in one order.
+
+    Attributes:
+        labels: Of the subjects, or `None` for one series or a plain batch. With several, `y` is `(B, M, k)`.
+        per_subject, per_datum: `None` if not given. Error bars that differ by subject are in `per_datum`.
+    """
 
     at: Times
-    y: Any
+    y: Tensor
     interventions: Times | None
-    labels: Any
+    labels: Labels | None
+    per_subject: Mapping[str, list[Tensor]] | None
+    per_datum: Mapping[str, Tensor] | None
 
     @classmethod
     def read(
-        cls, ts: Tensor, at: Any, y: Any, per_subject: Any, interventions: Any, known: Labels | None = None
+        cls,
+        ts: Tensor,
+        at: Any,
+        y: Any,
+        per_subject: Any,
+        per_datum: Any,
+        interventions: Any,
+        noise_std: Any = None,
+        known: Labels | None = None,
     ) -> Study:
-        """Subjects are in the order of `at`, or of the first argument that names them, if not `known`."""
-        given = ([] if known is None else [known]) + subject_labels(y, per_subject)
-        times = at if isinstance(at, Times) else read_times(ts, at, "at", len(given[0]) if given else None)
-        if per_subject is None and known is None and hasattr(y, "ndim") and not hasattr(y, "ngroups"):
-            given = []  # A plain batch of y.
-        labels = _first_named([times.labels, *given])
-        if interventions is not None and not isinstance(interventions, Times):
-            count = len(labels) if labels is not None else len(y) if getattr(y, "ndim", 0) == 3 else None
-            interventions = read_times(ts, one_for_each(interventions, labels or ()), "interventions", count)
-        if (labels := _first_named([labels, interventions and interventions.labels])) is None:
-            return cls(times, y, interventions, None)
-        if len(labels) > 1 or times.labels is not None:
-            y = times.for_each(labels).table(y, "y")
-            y = y[..., None] if y.ndim == 2 else y
-        interventions = interventions and interventions.ordered(labels, "interventions")
-        return cls(times.ordered(labels, "at"), y, interventions, labels)
+        """Times may be a `Times` that was read before, for the `known` subjects."""
+        covariates, by_datum = columns(per_subject, "per_subject"), columns(per_datum, "per_datum")
+        listed = {f"per_subject[{key!r}]": values for key, values in covariates.items()}
+        listed = {name: entries(values, name) for name, values in listed.items()}
+        count = len(known) if known is not None else _count(y, listed, interventions)
+        is_own = at.labels is not None if isinstance(at, Times) else are_own_times(at, count)
+        if is_own and is_listed(noise_std):
+            by_datum[NOISE], noise_std = noise_std, None
+        titles = {key: NOISE if key == NOISE else f"per_datum[{key!r}]" for key in by_datum}
 
-    def context(
-        self, base: Context, owners: Mapping[str, Any], like: Tensor, per_subject: Any, per_datum: Any
-    ) -> Context:
-        """`base`, with those covariates where they are given."""
-        is_many = self.labels is not None and len(self.labels) > 1
-        subjects = torch.arange(len(self.labels), device=like.device) if is_many else None
-        context = replace(base, subjects=subjects, labels=self.labels or range(1))
-        if per_subject is not None:
-            names, table = read_per_subject(per_subject, owners, context.labels)
+        # The arguments with a row for each datum, and those of them that differ by subject.
+        given = {"at": at, "y": y} | {titles[key]: values for key, values in by_datum.items()}
+        is_many = is_grouped(y) or (count or 0) > 1
+        split = {
+            name: observed_entries(value, name)
+            for name, value in given.items()
+            if (is_own or (name == "y" and is_many)) and not isinstance(value, Times)
+        }
+        # In the order in which they name the subjects.
+        named: dict[str, Entries] = {
+            name: split[name] for name in ("at", "y") if name in split and is_listed(given[name])
+        }
+        named |= listed | {name: split[name] for name in titles.values() if name in split}
+        events = None
+        if not isinstance(interventions, Times | None):
+            events = event_entries(interventions, name_subjects(named, known))
+        labels = name_subjects(named | ({} if events is None else {"interventions": events}), known)
+
+        def times(value: Any, name: str, own: Entries | None) -> Times:
+            if isinstance(value, Times):
+                return Times(value.values, value.labels and labels)
+            return read_times(ts, value, name) if own is None else read_times(ts, own, name, labels or ())
+
+        at = times(at, "at", split.get("at"))
+        if at.values.isnan().all():
+            raise ValueError("at must list times, (M,), or hold one such array for each subject; got none.")
+        is_plain = (
+            not is_grouped(y) and not is_own and all(one is None for one in (per_subject, known, events))
+        )
+        values = as_values(y) if is_plain or "y" not in split else read_data(at, split["y"], labels or ())
+        tables = {
+            key: (_error_bars if key == NOISE else read_per_datum)(split.get(name, given[name]), at, name)
+            for key, name in titles.items()
+        }
+        rows = {
+            key: read_per_subject(listed[name], labels or range(1), name)
+            for key, name in zip(covariates, listed)
+        }
+        check_pairing({NOISE: noise_std} | given, split, at.values, labels or ())
+        return cls(
+            at,
+            values,
+            None if interventions is None else times(interventions, "interventions", events),
+            None if is_plain else labels,
+            None if per_subject is None else rows,
+            tables if tables or per_datum is not None else None,
+        )
+
+    def context(self, base: Context, owners: Mapping[str, Any], like: Tensor) -> Context:
+        """`base`, with the covariates that are given."""
+        labels = self.labels or range(1)
+        subjects = torch.arange(len(labels), device=like.device) if len(labels) > 1 else None
+        context = replace(base, subjects=subjects, labels=labels)
+        if self.per_subject is not None:
+            names, table = list(self.per_subject), tied(self.per_subject, owners, labels)
             dependences = base.dependences if names == list(base.names) else {}
             context = replace(context, names=names, by_subject=table, dependences=dependences)
-        if per_datum is not None:
-            tables = read_per_datum(
-                {key: one for key, one in per_datum.items() if key != NOISE}, self.at, like
-            )
+        if self.per_datum is not None:
+            offered = [name for name in self.per_datum if name != NOISE]
             takers = [one for name, one in owners.items() if name.startswith(("observe", "likelihood"))]
-            taken = {name for one in takers if callable(one) for name in keywords(one, tables)}
-            if idle := [name for name in tables if name not in taken]:
+            taken = {name for one in takers if callable(one) for name in keywords(one, offered)}
+            if idle := [name for name in offered if name not in taken]:
                 raise ValueError(
                     f"per_datum has {idle}, but neither observe nor likelihood has such an argument, "
                     f"as in lambda g, {idle[0]}: ..."
                 )
-            context = replace(context, by_datum=tables | self._error_bars(per_datum, like))
+            tables = {
+                name: table.to(like if name != NOISE and table.is_floating_point() else like.device)
+                for name, table in self.per_datum.items()
+            }
+            context = replace(context, by_datum=tables)
         return context
 
-    def _error_bars(self, per_datum: Any, like: Tensor) -> dict[str, Tensor]:
-        if NOISE not in per_datum:
-            return {}
-        values = per_datum[NOISE]
-        table = as_data(values, NOISE)[None] if self.at.labels is None else self.at.table(values, NOISE)
-        if table.ndim not in (2, 3) or table.shape[1] != self.at.values.shape[1] or (table < 0).any():
-            raise ValueError(
-                f"noise_std must have a row for each time in at, and none negative; got {table.shape[1:]}."
-            )
-        return {NOISE: table.to(like.device, torch.float64).nan_to_num(NO_ERROR_BAR)}
+
+def read_data(at: Times, y: Any, labels: Labels) -> Tensor:
+    """The subjects' y as `(B, M, k)`."""
+    table = at.for_each(labels).table(y, "y")
+    return table[..., None] if table.ndim == 2 else table
+
+
+def _count(y: Any, per_subject: Mapping[str, Entries], interventions: Any) -> int | None:
+    """The number of subjects, if any argument but `at` tells it."""
+    if is_grouped(y) or depth(y) > 2:
+        return len(observed_entries(y, "y").parts)
+    counted = list(per_subject.values())
+    if not isinstance(interventions, Times) and are_own_times(interventions, None):
+        counted.append(entries(interventions, "interventions"))
+    return next((len(one.parts) for one in counted if one.parts), None)
+
+
+def _error_bars(value: Any, at: Times, name: str) -> Tensor:
+    table = as_data(value, name)[None] if at.labels is None else at.table(value, name)
+    if table.ndim not in (2, 3) or table.shape[1] != at.values.shape[1] or (table < 0).any():
+        raise ValueError(
+            f"{name} must have a row for each time in at, and none negative; got {table.shape[1:]}."
+        )
+    return table.double().nan_to_num(NO_ERROR_BAR)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,28 +13,27 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from .._base.inputs import as_data
-from .._base.naming import named_tensors, registered
+from .._base.naming import named_tensors, plain_name, registered
 from .._sde.context import Table
 from .._sde.grid import snapped
+from .labels import Entries, Labels, by_subject, depth, entries, index_of, is_grouped, is_listed, names_of
 
 
 class Times(NamedTuple):
     """`values` `(S, M)`, with NaN after a subject's last. With no `labels`, all subjects share them."""
 
     values: Tensor
-    labels: Sequence[Any] | None = None
-
-    @classmethod
-    def of(cls, values: Tensor, labels: Sequence[Any]) -> Times:
-        return cls(values, labels if len(values) > 1 else None)
+    labels: Labels | None = None
 
     def table(self, value: Any, name: str) -> Tensor:
         """Each subject's values at its own times as `(B, M, ...)`, padded with NaN. They may come padded."""
-        labels, width = self.labels or [], self.values.shape[1]
-        if (listed := _listed(value, labels, name)) is None:
+        labels, width, found = self.labels or [], self.values.shape[1], entries(value, name)
+        counts = (~self.values.isnan()).sum(1).tolist()
+        is_named = found.keys is not None and found.keys.are_names and max(counts) == 1
+        if not is_named and not is_listed(found.parts):
             raise ValueError(f"There are {len(labels)} subjects, so {name} needs an array for each.")
         rows: list[Tensor] = []
-        for label, count, part in zip(labels, (~self.values.isnan()).sum(1).tolist(), listed):
+        for label, count, part in zip(labels, counts, by_subject(found, labels, name)):
             own = torch.atleast_1d(as_data(part, f"{name} of subject {label}")).cpu().double()
             if len(own) != count and (len(own) != width or (name == "y" and not own[count:].isnan().all())):
                 raise ValueError(f"Subject {label} has {count} times in at, but {len(own)} rows in {name}.")
@@ -46,38 +45,28 @@ class Times(NamedTuple):
             rows.append(own[:count])
         return pad_sequence([*rows, rows[0].new_empty(width, *rows[0].shape[1:])], True, math.nan)[:-1]
 
-    def for_each(self, labels: Sequence[Any]) -> Times:
+    def for_each(self, labels: Labels) -> Times:
         return Times(self.values.expand(len(labels), -1), labels)
-
-    def ordered(self, labels: Sequence[Any], name: str) -> Times:
-        """Each subject's own times, in the order of `labels`."""
-        if self.labels is None:
-            return self
-        return Times(self.values[_order(self.labels, labels, name)], labels)
 
     def whose(self, row: int) -> str:
         return "" if self.labels is None else f" of subject {self.labels[row]}"
 
 
-def read_times(ts: Tensor, value: Any, name: str, subjects: int | None = None) -> Times:
-    """Shared times, or each subject's. An unnamed column is shared, unless there are that many `subjects`."""
-    labels, parts = _parts(value) or (None, [value])
+def read_times(ts: Tensor, value: Any, name: str, labels: Labels | None = None) -> Times:
+    """Times that all share, or those of each of the `labels`. There may be none."""
+    parts = [value] if labels is None else by_subject(value, labels, name)
     rows = [torch.atleast_1d(as_data(part, name)).to(ts) for part in parts]
-    is_column = labels is not None and not _is_grouped(value) and all(row.shape == (1,) for row in rows)
-    if is_column and len(rows) != subjects:
-        labels, rows = None, [torch.cat(rows)]
     rows = [row[:, 0] if row.shape[1:] == (1,) else row for row in rows]
-    if any(row.ndim != 1 for row in rows) or not any(len(row) for row in rows):
+    if any(row.ndim != 1 for row in rows):
         raise ValueError(
             f"{name} must list times, (M,), or hold one such array for each subject; got shape "
-            f"{tuple(max(rows, key=Tensor.dim, default=ts[:0]).shape)}."
+            f"{tuple(max(rows, key=Tensor.dim).shape)}."
         )
-    values = pad_sequence(rows, True, math.nan)
-    values = snapped(ts, values)
+    values = snapped(ts, pad_sequence(rows, True, math.nan))
     times, is_known = Times(values, labels), values.isfinite()
     is_gap = ~is_known & (is_known.flip(1).cummax(1).values.flip(1) | values.isinf() | (labels is None))
-    if is_gap.any() or not is_known.any():
-        row, i = (is_gap if is_gap.any() else ~is_known).nonzero()[0].tolist()
+    if is_gap.any():
+        row, i = is_gap.nonzero()[0].tolist()
         raise ValueError(f"{name}{times.whose(row)} contains NaN or infinity, at place {i}. Drop that row.")
     if (values.diff(dim=1) < 0).any():
         row, i = (values.diff(dim=1) < 0).nonzero()[0].tolist()
@@ -94,87 +83,103 @@ def read_times(ts: Tensor, value: Any, name: str, subjects: int | None = None) -
     return times
 
 
-def subject_labels(y: Any, per_subject: Mapping[str, Any] | None) -> list[Sequence[Any]]:
-    """From each argument but `at` that has an entry for every subject."""
-    listed = [_parts(values, True) for values in _checked(per_subject, "per_subject").values()]
-    is_by_subject = _is_grouped(y) or getattr(y, "ndim", 0) == 3
-    return [found[0] for found in (_parts(y) if is_by_subject else None, *listed) if found]
+def are_own_times(value: Any, subjects: int | None) -> bool:
+    """A column `(M, 1)` is one list of times, unless there are that many `subjects`."""
+    if isinstance(value, list | tuple):
+        is_column = all(depth(part) == 1 and len(part) == 1 for part in value)
+    else:
+        is_column = not is_grouped(value) and tuple(getattr(value, "shape", ()))[1:] == (1,)
+    return is_listed(value) and (not is_column or len(value) == subjects)
 
 
-def one_for_each(times: Any, labels: Sequence[Any]) -> Any:
-    """A pandas series whose index names the subjects holds one time for each. Any other is shared."""
-    if not hasattr(times, "to_numpy") or times.ndim != 1 or len(times) != len(labels) or len(labels) < 2:
-        return times
-    if isinstance(own := _index(times), range):
-        return times
-    if set(own) != set(labels):
+def event_entries(times: Any, labels: Labels | None) -> Entries | None:
+    """The times of interventions by subject, or `None` if all share them. An index may say whose each is."""
+    name = "interventions"
+    if labels is None:
+        return entries(times, name) if are_own_times(times, None) else None
+    index = index_of(times)
+    if index is None or not index.labels or are_own_times(times, None):
+        is_shared = not is_listed(times) or (len(labels) == 1 and not are_own_times(times, 1))
+        return None if is_shared else entries(times, name)
+    values, subjects = as_data(times, name).flatten().tolist(), names_of(labels)
+    is_subject = set(subjects).issuperset(index.labels)
+    if index.are_names and index.labels == names_of(values) and not is_subject:
+        return None  # A coordinate of xarray is its own index.
+    if index.are_names or (index.labels == subjects and not index.is_count):
+        grouped: dict[str, list[float]] = {}
+        for label, time in zip(index.labels, values):
+            grouped.setdefault(label, []).append(time)
+        return entries(grouped, name)
+    may_name = is_subject if index.is_count else not set(subjects).isdisjoint(index.labels)
+    if len(labels) > 1 and (may_name or len(values) == len(labels)):
         raise ValueError(
-            "The times of interventions are a series with as many rows as there are subjects, "
-            "but its index does not name them. Pass a dict by subject, or .to_numpy() if all share the times."
+            f"The times of interventions are labelled {index.labels!s:.60}, which may be subjects or row "
+            "numbers: the index does not name them for sure. Pass a dict by subject, with [] for one that "
+            "has none, or .to_numpy() if all share the times."
         )
-    return dict(times.items())
+    return None
 
 
-def read_per_subject(
-    given: Mapping[str, Any] | None, owners: Mapping[str, Any], labels: Sequence[Any]
-) -> tuple[list[str], Table]:
-    """The names, and the tensors of the user's code that they stand for, with a row for each subject."""
-    given, tensors, tables = _checked(given, "per_subject"), [], []
-    for name, values in given.items():
+def read_per_subject(value: Any, labels: Labels, name: str) -> list[Tensor]:
+    """A finite value for each subject."""
+    if not (found := entries(value, name)).parts:
+        raise ValueError(f"{name} must have a row for each of the {len(labels)} subjects.")
+    rows = []
+    for label, part in zip(labels, by_subject(found, labels, name)):
+        rows.append(as_data(part, f"{name} of subject {label}").clone())
+        if not rows[-1].isfinite().all():
+            raise ValueError(f"{name} of subject {label} contains NaN or infinity.")
+    return rows
+
+
+def tied(given: Mapping[str, list[Tensor]], owners: Mapping[str, Any], labels: Labels) -> Table:
+    """The tensors of the user's code that `per_subject` names, each with a row for each subject."""
+    tensors, tables = [], []
+    for name, rows in given.items():
         tensor, what = find_tensor(name, owners, "per_subject"), f"per_subject[{name!r}]"
         if tensor.requires_grad:
             raise ValueError(
                 f"{what} is a parameter that requires a gradient. Fix it with requires_grad_(False), or to "
                 "estimate how it varies between subjects, list it in random_effects."
             )
-        rows = []
-        for label, part in zip(labels, _listed(values, labels, what, True) or ()):
-            row = as_data(part, f"{what} of subject {label}")
+        for label, row in zip(labels, rows):
             if row.squeeze().shape != tensor.squeeze().shape:
                 raise ValueError(
                     f"{what} of subject {label} has shape {tuple(row.shape)}, but {name} has "
                     f"{tuple(tensor.shape)}."
                 )
-            rows.append(row.reshape(tensor.shape).to(tensor.device))
-        if not rows:
-            raise ValueError(f"{what} must have a row for each of the {len(labels)} subjects.")
-        table = torch.stack(rows)
-        if (gaps := ~table.isfinite().reshape(len(rows), -1).all(1)).any():
-            raise ValueError(f"{what} of subject {labels[int(gaps.nonzero()[0])]} contains NaN or infinity.")
+        table = torch.stack([row.reshape(tensor.shape).to(tensor.device) for row in rows])
         if not tensor.is_floating_point() and (table.to(tensor) != table).any():
             raise ValueError(f"{name} is a {tensor.dtype} tensor, which cannot hold {what}. Make it a float.")
         tensors.append(tensor)
         tables.append(table.to(tensor))
-    return list(given), Table(tensors, tables)
+    return Table(tensors, tables)
 
 
-def read_per_datum(given: Mapping[str, Any] | None, at: Times, like: Tensor) -> dict[str, Tensor]:
-    """Tables `(B or 1, M, ...)`. Integers and bools stay so, and floats get the dtype of `like`."""
-    tables = {}
-    for name, values in _checked(given, "per_datum").items():
-        what = f"per_datum[{name!r}]"
-        table = at.table(values, what) if at.labels is not None else torch.atleast_1d(as_data(values, what))
-        if at.labels is None and len(table) != at.values.shape[1]:
-            raise ValueError(
-                f"{what} must have a row for each of the {at.values.shape[1]} times in at; got shape "
-                f"{tuple(table.shape)}. If it differs between subjects, give at for each subject too."
-            )
-        table = table if at.labels is not None else table[None].cpu().double()
-        if (gaps := ~table.isfinite().reshape(*at.values.shape, -1).all(2) & ~at.values.isnan()).any():
-            row, i = gaps.nonzero()[0].tolist()
-            raise ValueError(
-                f"{what}{at.whose(row)} contains NaN or infinity, at t = {at.values[row, i]:.10g}."
-            )
-        parts = [values] if at.labels is None else _listed(values, at.labels, what) or ()
-        kinds = {np.asarray(part.cpu() if isinstance(part, Tensor) else part).dtype.kind for part in parts}
-        dtype = torch.bool if kinds == {"b"} else torch.long if kinds <= set("iu") else like.dtype
-        tables[name] = table.nan_to_num(1).to(like.device, dtype)
-    return tables
+def read_per_datum(value: Any, at: Times, name: str) -> Tensor:
+    """A table `(B or 1, M, ...)`. Integers and bools stay so."""
+    if at.labels is not None:
+        table, parts = at.table(value, name), by_subject(value, at.labels, name)
+    elif is_grouped(value) or len(table := torch.atleast_1d(as_data(value, name))) != at.values.shape[1]:
+        raise ValueError(
+            f"{name} must have a row for each of the {at.values.shape[1]} times in at; got "
+            f"{'groups' if is_grouped(value) else f'shape {tuple(table.shape)}'}. If it differs between "
+            "subjects, give at for each subject too."
+        )
+    else:
+        table, parts = table[None].cpu().double(), [value]
+    if (gaps := ~table.isfinite().reshape(*at.values.shape, -1).all(2) & ~at.values.isnan()).any():
+        row, i = gaps.nonzero()[0].tolist()
+        raise ValueError(f"{name}{at.whose(row)} contains NaN or infinity, at t = {at.values[row, i]:.10g}.")
+    arrays = (np.asarray(part.detach().cpu() if isinstance(part, Tensor) else part) for part in parts)
+    kinds = {array.dtype.kind for array in arrays if array.size}
+    dtype = torch.bool if kinds == {"b"} else torch.long if kinds <= set("iu") else table.dtype
+    return table.nan_to_num(1).to(dtype)
 
 
 def find_tensor(name: str, owners: Mapping[str, Any], argument: str) -> Tensor:
     for label, tensor in named_tensors(owners):
-        if label == name:
+        if label == plain_name(str(name)):
             return tensor
     known = [label for label, _ in registered(owners)]
     close = difflib.get_close_matches(str(name), known, 1)
@@ -185,83 +190,12 @@ def find_tensor(name: str, owners: Mapping[str, Any], argument: str) -> Tensor:
 
 
 def column_labels(at: Any, y: Any) -> tuple[str | None, ...]:
-    """The name of time and those of y's columns, if they come from pandas."""
+    """The name of time and those of y's columns, if they come from a table."""
 
     def names(value: Any) -> list[Any]:
-        if not hasattr(value, "to_numpy") and (parts := _parts(value)) is not None:
-            value = parts[1][0]
+        if is_grouped(value) or (isinstance(value, list | tuple) and is_listed(value)):
+            value = entries(value, "y").parts[0]
         return list(value.columns) if hasattr(value, "columns") else [getattr(value, "name", None)]
 
-    labels = tuple(name if isinstance(name, str) else None for name in (names(at)[0], *names(y)))
+    labels = tuple(name if isinstance(name, str) and name else None for name in (names(at)[0], *names(y)))
     return labels if any(labels) else ()
-
-
-def is_listed(value: Any) -> bool:
-    """Whether it holds an array for each subject."""
-    return _parts(value) is not None
-
-
-def _checked(given: Mapping[str, Any] | None, name: str) -> dict[str, Any]:
-    """A frame's columns serve as a dict."""
-    if given is not None and not hasattr(given, "items"):
-        raise TypeError(f"{name} must be a dict from names to values; got {given!r:.80}.")
-    return {} if given is None else dict(given.items())
-
-
-def _is_grouped(value: Any) -> bool:
-    return hasattr(value, "ngroups") or isinstance(value, Mapping)
-
-
-def _name(label: Any) -> str:
-    """The same for 1, 1.0, "1" and the (1,) that `groupby` makes of a list."""
-    label = label[0] if isinstance(label, tuple) and len(label) == 1 else label
-    return str(int(label) if isinstance(label, float) and label.is_integer() else label)
-
-
-def _index(value: Any) -> Sequence[Any]:
-    """An index that only counts the rows names nothing."""
-    is_count = value.index.name is None and list(value.index) == list(range(len(value)))
-    return range(len(value)) if is_count else [_name(label) for label in value.index]
-
-
-def _parts(value: Any, of_numbers: bool = False) -> tuple[Sequence[Any], list[Any]] | None:
-    """The labels and parts of what holds an array for each subject, or with `of_numbers` anything."""
-    if _is_grouped(value):
-        pairs = list(value.items() if isinstance(value, Mapping) else value)
-        return [_name(label) for label, _ in pairs], [part for _, part in pairs]
-    is_labelled = hasattr(value, "to_numpy")
-    parts = value.to_numpy() if is_labelled else value
-    if not isinstance(parts, (list, tuple)) and not getattr(parts, "ndim", 0):
-        return None
-    if not len(parts) or not (
-        of_numbers or isinstance(parts[0], (list, tuple)) or getattr(parts[0], "ndim", False)
-    ):
-        return None
-    return _index(value) if is_labelled else range(len(parts)), list(parts)
-
-
-def _listed(value: Any, labels: Sequence[Any], name: str, of_numbers: bool = False) -> list[Any] | None:
-    """Its parts in the order of `labels`."""
-    found = _parts(value, of_numbers)
-    return found and [found[1][place] for place in _order(found[0], labels, name)]
-
-
-def _order(own: Sequence[Any], labels: Sequence[Any], name: str) -> Sequence[int]:
-    """Where each of `labels` is in `own`: by name if both have names, and otherwise by position."""
-    are_named = not isinstance(own, range) and not isinstance(labels, range)
-    places = {label: place for place, label in enumerate(own)}
-    missing = [label for label in labels if label not in places][:1]
-    if len(own) != len(labels):
-        raise ValueError(
-            f"{name} has {len(own)} entries, but there are {len(labels)} subjects"
-            + "".join(
-                f"; subject {label} has none" for label in missing if are_named or type(own) is type(labels)
-            )
-            + "."
-        )
-    if missing and are_named:
-        raise ValueError(
-            f"{name} has no entry for subject {missing[0]}; it names {list(own)!s:.100}. To match subjects "
-            "by position, pass a list or .to_numpy()."
-        )
-    return [places[label] for label in labels] if are_named and own != labels else list(range(len(own)))

@@ -218,6 +218,11 @@ class Estimate:
     def _intervals(self, level: float, profile: bool) -> Tensor:
         if isinstance(level, bool) or not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
             raise ValueError(f"level must be a share between 0 and 1, such as 0.95; got {level!r}.")
+        if level < 0.5:  # statsmodels takes the share that an interval misses.
+            raise ValueError(
+                f"level is the share that the intervals cover, and must be at least 0.5; got {level:g}. For "
+                f"alpha = {level:g}, pass {1 - level:g}."
+            )
         level, z = float(level), NormalDist().inv_cdf((1 + level) / 2)
         if self.draws is not None:
             if profile:

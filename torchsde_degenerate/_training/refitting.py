@@ -15,10 +15,11 @@ from .._base.inputs import as_grid
 from .._base.limits import paths_within_budget
 from .._base.random import make_generator, systematic
 from .._conditions.evidence import Evidence
+from .._conditions.labels import columns, is_listed
 from .._conditions.measurement import NOISE
 from .._conditions.observation import Observation
 from .._conditions.study import Study
-from .._conditions.subjects import Times, is_listed
+from .._conditions.subjects import Times
 from .._proposals.control import ControlFunction
 from .._proposals.forecast import ForecastGuide
 from .._proposals.forecast_fit import GUIDE_PATHS
@@ -110,6 +111,8 @@ def restudied(
         raise ValueError(
             "Other times and subjects need a bridge that was fitted with at=, and no reach or stay."
         )
+    per_subject = None if per_subject is None else columns(per_subject, "per_subject")
+    per_datum = None if per_datum is None else columns(per_datum, "per_datum")
     if at is not None:
         noise = torch.as_tensor(observation.noise_std)
         is_by_time = noise.ndim == 2 or (noise.numel() > 1 and observation.k == 1)
@@ -136,10 +139,11 @@ def restudied(
     if at is not None and len(old.at) > 1 and isinstance(at, list | tuple) and is_listed(at):
         known = range(len(at))  # Even if each has one time.
     if interventions is None and old.interventions is not None:
-        interventions = Times.of(old.interventions, base.labels)
-    y, at = old.gathered(model.data) if y is None else y, Times.of(old.at, base.labels) if at is None else at
-    study = Study.read(old.requested, at, y, per_subject, interventions, known)
-    context = study.context(base, model.owners(), model.dynamics.like, per_subject, per_datum)
+        interventions = Times(old.interventions, base.labels if keeps_times else None)
+    y = old.gathered(model.data) if y is None else y
+    at = Times(old.at, base.labels if len(old.at) > 1 else None) if at is None else at
+    study = Study.read(old.requested, at, y, per_subject, per_datum, interventions, known=known)
+    context = study.context(base, model.owners(), model.dynamics.like)
     context = (
         context if per_datum is None else replace(context, by_datum={**base.by_datum, **context.by_datum})
     )

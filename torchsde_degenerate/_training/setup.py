@@ -6,8 +6,8 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,11 +20,13 @@ from .._base.random import draw_seed, quick_normal, seeded
 from .._base.substitution import changed
 from .._conditions.data import as_series, with_error_bars
 from .._conditions.evidence import Evidence
+from .._conditions.labels import entries, is_listed
 from .._conditions.measurement import NOISE, Likelihoods, as_noise
 from .._conditions.observation import Observation, Pool, call_observe
 from .._conditions.route import Route, make_route
-from .._conditions.study import Study, code_owners
-from .._conditions.subjects import Times, column_labels, is_listed, read_times
+from .._conditions.rows import check_pairing
+from .._conditions.study import Study, code_owners, read_data
+from .._conditions.subjects import Times, are_own_times, column_labels, read_times
 from .._proposals.control import Control
 from .._proposals.forecast_fit import GUIDE_PATHS, fit_forecast
 from .._proposals.model import DEFENSIVE, Model
@@ -69,10 +71,13 @@ class Problem:
     interventions: Any = None
     effects: Sequence[Effect] = ()
     pinned: Table = Table()  # Values that stand in for the user's parameters.
+    _given_noise: Any = field(default=None, repr=False)  # With its labels.
+    _reading: tuple[tuple[Any, ...], Study] | None = field(default=None, repr=False)  # And what it is of.
 
     def __post_init__(self) -> None:
         """The noise becomes one tensor for all copies of this problem, so that `per_subject` can name it."""
         if not isinstance(self.noise_std, Tensor) and not is_listed(self.noise_std):
+            self._given_noise = self.noise_std
             self.noise_std = as_data(0.0 if self.noise_std is None else self.noise_std, "noise_std")
 
     def chain(self) -> tuple[Chain, tuple[int, ...]]:
@@ -92,10 +97,10 @@ class Problem:
         ts, study, (times, change) = as_grid(self.ts), self._study, self._interventions
         if study is not None:
             at, acts = study.at.values, study.interventions
+        elif are_own_times(times, None):
+            raise ValueError("interventions has times for each subject, so the data need at=.")
         else:
             at, acts = None, None if times is None else read_times(ts, times, "interventions")
-        if acts is not None and acts.labels is not None and study is None:
-            raise ValueError("interventions has times for each subject, so the data need at=.")
         with changed(*self.pinned):
             start = Start(self.x0, self.sde, context=Context(effects=self.effects, pinned=self.pinned))
             start = start if study is None else start.within(self._context(study, start))
@@ -103,11 +108,16 @@ class Problem:
             grid = Grid(ts, at, self.steps or self._steps(chain_on, ts, at), acts and acts.values)
             return chain_on(grid, change=change), grid.nodes
 
-    @cached_property
+    @property
     def _study(self) -> Study | None:
+        """The tables are read once. Copies of this problem share that, whatever becomes of the user's."""
         if self.at is None:
             return None
-        return Study.read(as_grid(self.ts), self.at, self.y, self.per_subject, self._interventions[0])
+        noise = self.noise_std if self._given_noise is None else self._given_noise
+        given = self.at, self.y, self.per_subject, self.per_datum, self._interventions[0], noise
+        if self._reading is None or any(new is not old for new, old in zip(given, self._reading[0])):
+            self._reading = given, Study.read(as_grid(self.ts), *given)
+        return self._reading[1]
 
     @property
     def _interventions(self) -> tuple[Any, Any]:
@@ -138,10 +148,7 @@ class Problem:
         owners = code_owners(
             self.sde, self.observe, self.likelihood, self._noise, start.x0, self._interventions[1]
         )
-        per_datum = self.per_datum
-        if self._has_error_bars:
-            per_datum = {**dict((per_datum if per_datum is not None else {}).items()), NOISE: self.noise_std}
-        return study.context(start.context, owners, start.example, self.per_subject, per_datum)
+        return study.context(start.context, owners, start.example)
 
     def _steps(self, chain_on: Callable[[Grid], Chain], ts: Tensor, at: Tensor | None) -> Steps:
         if self.method is not None:
@@ -263,9 +270,9 @@ def read_y(evidence: Evidence, y: Any) -> tuple[Tensor, bool]:
     if evidence.is_series:
         grid, context = evidence.chain.grid, evidence.chain.context
         at = Times(grid.at if grid.at is not None else grid.ts[None, -1:])
-        if context.size > 1:
-            y = at.for_each(context.labels).table(y, "y")
-            y = y[..., None] if y.ndim == 2 else y
+        split = {"y": entries(y, "y")} if context.size > 1 else {}
+        given, y = y, read_data(at, split["y"], context.labels) if split else y
+        check_pairing({"y": given}, split, at.values, context.labels)
         y, is_batch = as_series(y, at.values.shape[1], observation.k, like.device)
         return grid.spread_out(y), is_batch
     rows, is_batch = as_conditions(y, observation.k, like)
