@@ -44,7 +44,7 @@ class Maximum:
             f"{short:.1f} under the best; got {rounded(values)}, and the best is {rounded(self.best.place)}. "
             + " ".join(found.notes)
         )
-        return Verdict("right" if right else "wrong", detail, precise=bool(right and off <= TOLERANCE))
+        return verdict(found, right, off, detail)
 
 
 class Posterior:
@@ -74,7 +74,7 @@ class Posterior:
             f"a mean is off by {off:.3f} sd, an sd by {spread:.1%}, the evidence by {miss:+.2f}; got "
             f"{rounded(means)} ± {rounded(sds)} for {rounded(mean)} ± {rounded(sd)}"
         )
-        return Verdict("right" if right else "wrong", detail, precise=bool(right and off <= TOLERANCE))
+        return verdict(found, right, off, detail)
 
 
 class Gradient:
@@ -105,6 +105,11 @@ class Gradient:
         right = bool((off <= TOLERANCE + STANDARD_ERRORS * error).all())
         detail = f"Newton's step is off by {rounded(off)} ± {rounded(error)} se"
         return Verdict("right" if right else "wrong", detail, precise=bool(off.max() <= TOLERANCE))
+
+
+def verdict(found, right, off, detail):
+    precise, coarseness = bool(right and off <= TOLERANCE), grid_error(found) / TOLERANCE
+    return Verdict("right" if right else "wrong", detail, precise=precise, coarseness=coarseness)
 
 
 def rounded(values):

@@ -11,13 +11,18 @@ from benchmarks.random_problems.conditions import draw_endpoint, draw_path, draw
 from benchmarks.random_problems.continuous import line_of
 from benchmarks.random_problems.estimates import Gradient, Maximum, Posterior
 from benchmarks.random_problems.grids import Unsuitable
+from benchmarks.random_problems.inputs import Driven
 from benchmarks.random_problems.linear import draw_linear
 from benchmarks.random_problems.models import draw_model
 from benchmarks.random_problems.modes import draw_ambiguous, draw_symmetric
+from benchmarks.random_problems.plain import Filtering, Smoothing
 from benchmarks.random_problems.presentation import Presented
 from benchmarks.random_problems.reference import free_law, solve
 from benchmarks.random_problems.sampling import Problem
+from benchmarks.random_problems.scenes import draw_degenerate, draw_features, draw_interventions, draw_long
+from benchmarks.random_problems.static import draw_static
 from benchmarks.random_problems.studies import Study
+from benchmarks.random_problems.tables import Tables
 
 _RAREST = math.log(1e-12)  # Of an endpoint or a path. The grids leave out states that are far rarer.
 _ATTEMPTS = 100
@@ -89,6 +94,28 @@ def stepping(rng, sde, condition, probes, is_euler):
     return {"ts": ts, "method": "euler" if is_euler else None}
 
 
+def filtering(rng):
+    long_static = partial(draw_static, most=200)
+    return Filtering(
+        rng.choice([long_static, long_static, draw_long, draw_interventions, draw_features])(rng)
+    )
+
+
+def in_continuous_time(draw, rng, is_euler):
+    if is_euler:
+        raise ValueError("This family has answers for the SDE alone, and none for Euler's chain.")
+    return draw(rng)
+
+
+_CONTINUOUS = {
+    "interventions": lambda rng: Smoothing(draw_interventions(rng)),
+    "features": lambda rng: Smoothing(draw_features(rng)),
+    "degenerate": lambda rng: Smoothing(draw_degenerate(rng)),
+    "static": lambda rng: Smoothing(draw_static(rng)),
+    "filter": filtering,
+    "inputs": lambda rng: Maximum(Driven(rng)),
+    "tables": Tables,
+}
 FAMILIES = {
     **{name: partial(on_grid, name) for name in ("endpoint", "series", "path", "modes")},
     "linear": linear,
@@ -96,6 +123,7 @@ FAMILIES = {
     "posterior": lambda *given: Posterior(Study(*given, has_priors=True)),
     "gradient": lambda *given: Gradient(Study(*given)),
     "subjects": lambda *given: Maximum(Study(*given, has_subjects=True)),
+    **{name: partial(in_continuous_time, draw) for name, draw in _CONTINUOUS.items()},
 }
 
 

@@ -1,5 +1,6 @@
 """Run the package on a problem, which has `run` and `assess`, and say what came of it."""
 
+import re
 import signal
 import time
 import traceback
@@ -10,6 +11,7 @@ from pathlib import Path
 import torchsde_degenerate as td
 
 STANDARD_ERRORS = 4  # Of Monte Carlo, beyond which an answer is wrong.
+FAR_OVER = 3  # Times the tolerance. A larger `grid_error` needs a warning, or the answer is wrong.
 
 
 @dataclass
@@ -20,6 +22,7 @@ class Verdict:
     precise: bool | None = (
         None  # Whether it is within the promised tolerance, with no help from `grid_error`.
     )
+    coarseness: float = 0.0  # `grid_error` over the tolerance.
     seconds: float = 0.0  # Of CPU.
 
 
@@ -53,7 +56,8 @@ def judge(problem, seed=0, limit=0, **options):
         signal.signal(signal.SIGPROF, stop)
         signal.setitimer(signal.ITIMER_PROF, limit)
     try:
-        with warnings.catch_warnings(record=True):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
             result = problem.run(seed, **options)
     except OutOfTime:
         verdict = Verdict("slow", f"stopped after {limit:g} s")
@@ -64,5 +68,9 @@ def judge(problem, seed=0, limit=0, **options):
             signal.setitimer(signal.ITIMER_PROF, 0)
     seconds = time.process_time() - began
     verdict = verdict or problem.assess(result)
+    is_told = any(re.search("grid_error|tolerance|steps", str(one.message)) for one in caught)
+    if verdict.outcome == "right" and not verdict.coarseness <= FAR_OVER and not is_told:
+        verdict.outcome = "wrong"
+        verdict.detail += f"; grid_error is {verdict.coarseness:.1f} times the tolerance, with no warning"
     verdict.seconds = seconds
     return verdict

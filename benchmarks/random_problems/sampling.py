@@ -37,32 +37,16 @@ class Problem:
         return bridge.sample(y, SAMPLES, generator=torch.Generator().manual_seed(seed))
 
     def assess(self, samples):
-        """Euler's answer has no error but Monte Carlo's. The SDE's may add its tolerance and `grid_error`."""
         answer, ts, data = self.answer, self.sde.ts, max(1, len(self.condition.ys))
         steps = (samples.ts[:, None] - ts).abs().argmin(1).tolist()
         zs = dict(zip(steps, self.sde.standard(samples.xs.double())))
-        miss, se = float(samples.log_likelihood) - answer.log_p, float(samples.log_likelihood_se)
-        error, grid = math.hypot(se, answer.error + _ROUNDING * data), grid_error(samples)
         means = (zs[k][:, self.coordinate].mean() for k in self.probes)
         # There is no probe if every step is observed exactly.
         shift = max(
             (float(abs(a - b) / sd) for a, b, sd in zip(means, answer.means, answer.sds)), default=0.0
         )
         met = bool(samples.xs.isfinite().all()) and self._meets(zs)
-        if self.keywords["method"] == "euler":
-            tolerance = 0.0
-            precise = right = abs(miss) <= max(LOG_P_SLACK, STANDARD_ERRORS * error) and shift <= MEAN_SLACK
-        else:
-            tolerance = max(LOG_P_SLACK, PER_DATUM * data)
-            precise = abs(miss) <= tolerance + 1.96 * error and shift <= MEAN_SLACK
-            right = abs(miss) <= tolerance + grid + STANDARD_ERRORS * error
-            right &= shift <= MEAN_SLACK + MEAN_TOLERANCE + grid
-        detail = (
-            f"log p is off {answer.log_p:.3f} by {miss:+.3f} ± {se:.3f} (grid {grid:.3f}), a mean by "
-            f"{shift:.3f} sd, at an ESS of {float(samples.ess):.2f}{'' if met else '; paths miss their y'}"
-        )
-        covered = abs(miss) <= 1.96 * error + grid
-        return Verdict("right" if right and met else "wrong", detail, covered, precise and met)
+        return compare(samples, answer, data, shift, met, self.keywords["method"] == "euler")
 
     def _meets(self, zs):
         """Whether every path shows its events and its exact observations, at the steps that `zs` holds."""
@@ -76,3 +60,25 @@ class Problem:
             if (torch.stack(gaps).amin(0) > _MISS * (1 + y.abs())).any():
                 return False
         return True
+
+
+def compare(samples, answer, data, shift, met, is_euler=False):
+    """Euler's answer has no error but Monte Carlo's. The SDE's may add its tolerance and `grid_error`.
+
+    `shift` is the largest error of a mean, in sds, and `met` whether the paths show their exact `data`.
+    """
+    miss, se = float(samples.log_likelihood) - answer.log_p, float(samples.log_likelihood_se)
+    error, grid = math.hypot(se, answer.error + _ROUNDING * data), grid_error(samples)
+    tolerance = max(LOG_P_SLACK, PER_DATUM * data)
+    if is_euler:
+        precise = right = abs(miss) <= max(LOG_P_SLACK, STANDARD_ERRORS * error) and shift <= MEAN_SLACK
+    else:
+        precise = abs(miss) <= tolerance + 1.96 * error and shift <= MEAN_SLACK
+        right = abs(miss) <= tolerance + grid + STANDARD_ERRORS * error
+        right &= shift <= MEAN_SLACK + MEAN_TOLERANCE + grid
+    detail = (
+        f"log p is off {answer.log_p:.3f} by {miss:+.3f} ± {se:.3f} (grid {grid:.3f}), a mean by "
+        f"{shift:.3f} sd, at an ESS of {float(samples.ess):.2f}{'' if met else '; paths miss their y'}"
+    )
+    covered = abs(miss) <= 1.96 * error + grid
+    return Verdict("right" if right and met else "wrong", detail, covered, precise and met, grid / tolerance)

@@ -13,7 +13,7 @@ from .measurement import NOISE
 
 
 def check_pairing(given: Mapping[str, Any], split: Mapping[str, Entries], at: Tensor, labels: Labels) -> None:
-    """`given` has the arguments with a row for each of the times `at`, and `split` those that are by subject."""
+    """`given` has the arguments with a row for each time in `at`, and `split` those by subject."""
     time = getattr(type(given.get("at")), "dims", None) and given["at"].dims[-1:]
     for name, value in given.items():
         dims, axis = getattr(type(value), "dims", ()) and value.dims, int(name in split or depth(value) > 2)
