@@ -168,6 +168,7 @@ def test_groups_by_several_keys_and_by_categories_with_no_rows(keys, observed):
         (pl.Series(DOSES), DOSES),
         (pd.Series([0.5, 1.0], [7, 9]), [[0.5, 1.0]] * 3),
         ([0.5, 1.0, 1.5], [[0.5, 1.0, 1.5]] * 3),
+        (BATCH.t[:2], [[1.0, 2.0]] * 3),
         ([], [[]] * 3),
         ([[], [], []], [[]] * 3),
         (pd.Series([], dtype=float), [[]] * 3),

@@ -102,15 +102,15 @@ def event_entries(times: Any, labels: Labels | None) -> Entries | None:
         is_shared = not is_listed(times) or (len(labels) == 1 and not are_own_times(times, 1))
         return None if is_shared else entries(times, name)
     values, subjects = as_data(times, name).flatten().tolist(), names_of(labels)
-    is_subject = set(subjects).issuperset(index.labels)
-    if index.are_names and index.labels == names_of(values) and not is_subject:
+    if index.title is not None and index.title == getattr(times, "name", None):
         return None  # A coordinate of xarray is its own index.
     if index.are_names or (index.labels == subjects and not index.is_count):
         grouped: dict[str, list[float]] = {}
         for label, time in zip(index.labels, values):
             grouped.setdefault(label, []).append(time)
         return entries(grouped, name)
-    may_name = is_subject if index.is_count else not set(subjects).isdisjoint(index.labels)
+    # A plain count could name subjects only if all its labels do.
+    may_name = (all if index.is_count else any)(label in subjects for label in index.labels)
     if len(labels) > 1 and (may_name or len(values) == len(labels)):
         raise ValueError(
             f"The times of interventions are labelled {index.labels!s:.60}, which may be subjects or row "

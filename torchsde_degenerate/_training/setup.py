@@ -71,14 +71,15 @@ class Problem:
     interventions: Any = None
     effects: Sequence[Effect] = ()
     pinned: Table = Table()  # Values that stand in for the user's parameters.
-    _given_noise: Any = field(default=None, repr=False)  # With its labels.
+    _noises: tuple[Any, Any] = field(default=(None, None), repr=False)  # As a tensor, and with its labels.
     _reading: tuple[tuple[Any, ...], Study] | None = field(default=None, repr=False)  # And what it is of.
 
     def __post_init__(self) -> None:
         """The noise becomes one tensor for all copies of this problem, so that `per_subject` can name it."""
         if not isinstance(self.noise_std, Tensor) and not is_listed(self.noise_std):
-            self._given_noise = self.noise_std
-            self.noise_std = as_data(0.0 if self.noise_std is None else self.noise_std, "noise_std")
+            given = 0.0 if self.noise_std is None else self.noise_std
+            self.noise_std = as_data(given, "noise_std")
+            self._noises = self.noise_std, given
 
     def chain(self) -> tuple[Chain, tuple[int, ...]]:
         """The chain, and the grid points at which it is observed."""
@@ -113,7 +114,7 @@ class Problem:
         """The tables are read once. Copies of this problem share that, whatever becomes of the user's."""
         if self.at is None:
             return None
-        noise = self.noise_std if self._given_noise is None else self._given_noise
+        noise = self._noises[1] if self.noise_std is self._noises[0] else self.noise_std
         given = self.at, self.y, self.per_subject, self.per_datum, self._interventions[0], noise
         if self._reading is None or any(new is not old for new, old in zip(given, self._reading[0])):
             self._reading = given, Study.read(as_grid(self.ts), *given)
