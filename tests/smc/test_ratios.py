@@ -4,16 +4,15 @@ Under any of them the ratio has mean one, and the weighted noise has the chain's
 """
 
 import math
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.distributions import Categorical, LogNormal, MixtureSameFamily, Normal, Poisson
 
 from tests.helpers import TS, brownian, fit, rng
-from torchsde_degenerate._proposals.candidates import CandidateLaw
-from torchsde_degenerate._proposals.defensive import Shares, Stretch, slow_waves
-from torchsde_degenerate._proposals.proposal import InflatedLaw
+from torchsde_degenerate._compile.scan import Hook, Scan
+from torchsde_degenerate._compile.state import State
+from torchsde_degenerate._proposals.defensive import OpenEndedLaw, Shares, Stretch, defended
 from torchsde_degenerate._proposals.starts import Source, StartLaw, fit_source, start_within
 from torchsde_degenerate._sde.start import Start
 from torchsde_degenerate._smc.laws import FullScale, GaussianLaw, LowRankScale, MixedScale, TriangularScale
@@ -51,47 +50,53 @@ def test_a_gaussian(kind):
 
 @pytest.mark.parametrize("kind", SCALES)
 def test_the_part_that_a_landing_leaves_free(kind):
-    noise, log_density = GaussianLaw(MEAN, [SCALES[kind]]).sample_across(ROW, rng())
+    noise, log_density = GaussianLaw(MEAN, [SCALES[kind]]).across(ROW, torch.randn(N, 2).double())
     across = noise @ noise.new_tensor([[0.8], [-0.6]])
     assert_standard(across, Normal(0, 1).log_prob(across[:, 0]) - log_density)
 
 
 @pytest.mark.parametrize(
-    ("shares", "is_open_ended"),
-    [
-        *((Shares(**{name: 0.4}), False) for name in Shares._fields),
-        (Shares(0.1, 0.2, 0.1, 0.2), False),
-        (Shares(free=0.4), True),
-    ],
-    ids=[*Shares._fields, "all", "open-ended"],
+    "shares",
+    [*(Shares(**{name: 0.4}) for name in Shares._fields), Shares(0.1, 0.2, 0.1, 0.2)],
+    ids=[*Shares._fields, "all"],
 )
-def test_a_defensive_mixture(shares, is_open_ended):
-    waves = slow_waves(torch.ones(STEPS).double()) if shares.amplified else None
-    assert_stretch(Stretch(range(STEPS), shares, waves, is_open_ended))
+def test_a_defensive_mixture(shares):
+    assert_standard(*drawn(defence(shares)))
 
 
-def assert_stretch(stretch):
-    memory, draws, generator = {}, [], rng()
-    for k in stretch.steps:
-        controlled = GaussianLaw(MEAN + (0.2 * draws[-1].noise.tanh() if draws else 0), [FULL])
-        draws.append(stretch.law(controlled, k, memory).sample(generator))
-        memory = memory | draws[-1].memory
-    assert_standard(torch.cat([draw.noise for draw in draws], 1), sum(draw.log_ratio for draw in draws))
+def defence(shares, leaps=None, inflation=None):
+    return defended([Stretch(range(STEPS), shares)], torch.ones(STEPS).double(), 2, leaps, inflation)
+
+
+@torch.no_grad()
+def drawn(stages):
+    """The noise of all steps, and its log ratio."""
+
+    def steer(k, state):
+        state["law"] = GaussianLaw(MEAN + (0.2 * state["noise"].tanh() if k else 0), [FULL])
+
+    steps, draws = range(STEPS), []
+    keep = Hook(lambda k, state: draws.append((state["noise"], state["log_ratio"])), steps)
+    state = State(N, MEAN.device, log_weights=torch.zeros(N).double())
+    Scan([Hook(steer, steps), *stages, keep], state, steps, rng(), is_hot=True).run()
+    noise, log_ratios = zip(*draws)
+    return torch.cat(noise, 1), sum(log_ratios)
+
+
+def test_free_paths_before_a_landing_that_may_come_at_any_step():
+    def draw(k, state):
+        OpenEndedLaw(state["law"], 0.4, state if k else None).sample(rng(k)).enter(state)
+
+    assert_standard(*drawn([Hook(draw, range(STEPS))]))
 
 
 def test_delayed_paths_that_leap():
     leaps = 0.7 * torch.randn(3, 2, 2, generator=rng()).double()
-    assert_stretch(Stretch(range(STEPS), Shares(free=0.1, delayed=0.6), None, leaps=leaps))
-
-
-def test_a_choice_among_candidates():
-    law, transition = GaussianLaw(MEAN, [FULL]), SimpleNamespace(next=lambda noise: noise)
-    assert_standard(*CandidateLaw(law, law, transition, lambda x: x[:, 0].tanh()).sample(rng())[:2])
+    assert_standard(*drawn(defence(Shares(free=0.1, delayed=0.6), leaps)))
 
 
 def test_amplified_noise_is_weighted_to_the_amplified_chain():
-    law = GaussianLaw(MEAN, [FULL])
-    noise, log_ratio, _ = InflatedLaw(law, 2.0, law).sample(rng())
+    noise, log_ratio = drawn(defence(Shares(free=0.1), inflation=MEAN.new_full((1, 1, 1), 2)))
     assert_standard(noise / 2, log_ratio)
 
 

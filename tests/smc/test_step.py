@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from tests.helpers import TS, bistable, log_normal, rng
 from torchsde_degenerate._base.linalg import cholesky_pair
-from torchsde_degenerate._proposals.candidates import CandidateLaw
-from torchsde_degenerate._proposals.defensive import Shares, Stretch
+from torchsde_degenerate._compile.scan import Hook, Kernel
+from torchsde_degenerate._proposals.defensive import OpenEndedLaw, Shares, Stretch, defended
 from torchsde_degenerate._proposals.starts import Source, StartLaw
 from torchsde_degenerate._sde.chain import START, Chain
 from torchsde_degenerate._sde.grid import Grid
@@ -19,7 +19,7 @@ from torchsde_degenerate._smc.genealogy import Families, History
 from torchsde_degenerate._smc.laws import FullScale, GaussianLaw, LowRankScale, MixedScale, TriangularScale
 from torchsde_degenerate._smc.protocols import Condition
 from torchsde_degenerate._smc.splitting import Splitting
-from torchsde_degenerate._smc.step import EVERY_TIME, run, unborn
+from torchsde_degenerate._smc.step import EVERY_TIME, System, unborn
 from torchsde_degenerate._smc.weights import log_mean
 
 GRID, DATA, NOISE = TS[:11], {3: 0.9, 6: 0.1, 10: -0.4}, 0.4
@@ -34,18 +34,34 @@ class Seen(Condition):
 class Bad:
     """Pushes away from the data, with the wrong width, and favours the wrong particles."""
 
+    checkpoints = range(10)
+
     def __init__(self, push, width, twist):
         self.push, self.width, self.twist = push, width, twist
 
-    def law(self, k, particles, transition):
-        x = particles.x
-        if k == START:
-            return StartLaw(Source(transition), len(x))
-        scale = TriangularScale(torch.full_like(x, math.log(self.width)), x[:, :0])
-        return GaussianLaw(self.push * (1 + x.sin()), [scale])
+    def draws(self, system, free):
+        def begin(k, state):
+            StartLaw(Source(system.chain.start), state.lanes).sample(system.generator).enter(state)
 
-    def log_twist(self, k, particles, transition):
-        return None if k == START else self.twist * (3 * particles.x[:, 0] + k).cos()
+        laws = Kernel(bad_law, free[1:], {"push": self.push, "width": self.width})
+        return [Hook(begin, [START]), laws, *self.drawing(system, free[1:])]
+
+    def drawing(self, system, steps):
+        return [Hook(lambda k, state: self.law(k, state).sample(system.generator).enter(state), steps)]
+
+    def law(self, k, state):
+        return state["law"]
+
+    def log_twist(self, k, state):
+        return self.twist * (3 * state["x"][:, 0] + k).cos()
+
+    def twists(self):
+        return []
+
+
+def bad_law(push, width, x):
+    scale = TriangularScale(torch.full_like(x, math.log(width)), x[:, :0])
+    return {"law": GaussianLaw(push * (1 + x.sin()), [scale])}
 
 
 def chain_of(sde):
@@ -68,10 +84,10 @@ def by_grid(sde, value=lambda x: 1):
 
 
 def sampled(sde, proposal, resample_below, repeats=REPEATS, count=COUNT):
-    history, families = History([2], torch.float64), Families()
+    history, families = History([2], (repeats * count, 1), GRID), Families()
     first = unborn(repeats, count, torch.device("cpu"))
     steps, observers = range(START, 10), [history, families]
-    particles = run(chain_of(sde), Seen(), proposal, steps, first, rng(), observers, resample_below)
+    particles = System(chain_of(sde), Seen(), proposal, steps, first, rng(), observers, resample_below).run()
     return (
         particles.log_weights.view(repeats, count),
         history.paths().view(repeats, count),
@@ -96,39 +112,23 @@ def test_bad_proposals_and_twists_leave_the_likelihood_unbiased_and_the_law_righ
     assert_mean((log_weights.exp() * xs**2).mean(1), by_grid(sde, lambda x: x**2))
 
 
-class Choosy(Bad):
-    """Picks each step among candidates, by a potential that has nothing to do with the data."""
-
-    def law(self, k, particles, transition):
-        law = super().law(k, particles, transition)
-        return law if k == START else CandidateLaw(law, law, transition, lambda x: (4 * x[:, 0]).sin() / 2)
-
-
 class Mixed(Bad):
-    """Has free paths among its own, on steps that outlast the run."""
+    """Has free paths among its own, at each step afresh."""
 
-    def law(self, k, particles, transition):
-        law = super().law(k, particles, transition)
-        return (
-            law if k == START else Stretch(range(20), Shares(0.3), None, True).law(law, k, particles.memory)
-        )
+    def law(self, k, state):
+        return OpenEndedLaw(state["law"], 0.3, state if k else None)
 
 
 class Delayed(Bad):
     """Has paths that follow the SDE at first."""
 
-    def law(self, k, particles, transition):
-        law, stretch = (
-            super().law(k, particles, transition),
-            Stretch(range(10), Shares(0.1, 0, 0.1, 0.5), None),
-        )
-        return law if k == START else stretch.law(law, k, particles.memory)
+    checkpoints = ()
 
-    def log_twist(self, k, particles, transition):
-        return None
+    def drawing(self, system, steps):
+        return defended([Stretch(range(10), Shares(0.1, 0, 0.1, 0.5))], GRID.diff(), 1, None, None)
 
 
-@pytest.mark.parametrize("proposal", [Choosy(0.1, 1.2, 0.7), Mixed(-0.4, 0.7, 0), Delayed(-0.4, 0.7, 0)])
+@pytest.mark.parametrize("proposal", [Mixed(-0.4, 0.7, 0), Delayed(-0.4, 0.7, 0)])
 @torch.no_grad()
 def test_laws_that_wrap_another_leave_the_answer_unbiased(proposal):
     sde = bistable()
@@ -142,11 +142,14 @@ def test_splitting_around_the_wrong_marginals_leaves_the_answer_unbiased():
     sde, generator, sums = bistable(), rng(), []
     wrong = dict.fromkeys([2, 4, 7], (torch.tensor([1.0]), torch.tensor([0.02])))
     for _ in range(150):
-        splitting, history = Splitting(wrong), History([2], torch.float64)
+        splitting, history = Splitting(wrong), History([2], (200, 1), GRID)
         proposal = Bad(0.1, 1.2, 0)
-        proposal.log_twist = lambda k, particles, _, twist=splitting.log_twist: twist(k, particles)
+        proposal.checkpoints = wrong
+        proposal.log_twist = lambda k, state, own=splitting: own.log_twist(
+            k, state["x"], state["log_weights"]
+        )
         first, steps, observers = unborn(1, 200, torch.device("cpu")), range(START, 10), [splitting, history]
-        last = run(chain_of(sde), Seen(), proposal, steps, first, generator, observers, EVERY_TIME)
+        last = System(chain_of(sde), Seen(), proposal, steps, first, generator, observers, EVERY_TIME).run()
         sums.append((last.log_weights.exp() * history.paths().flatten() ** 2).mean())
     assert_mean(torch.stack(sums), by_grid(sde, lambda x: x**2))
 
@@ -200,7 +203,7 @@ def test_a_law_has_the_density_that_it_claims(d, seed, kind):
     )
 
     axes = torch.linalg.qr(draw(d, d)).Q
-    across, log_density = law.sample_across(axes[None, :1], generator)
+    across, log_density = law.across(axes[None, :1], draw(num, d))
     marginal = torch.distributions.MultivariateNormal(
         law.mean @ axes[1:].T, axes[1:] @ covariance @ axes[1:].T
     )

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import constraints
@@ -17,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from .._base.substitution import tensors_in
 from .elementwise import array
 from .graph import Graph, Listing, Node, Untraceable
-from .kernels import MOST_ENTRIES, Spec, agrees, for_lanes, nudged
+from .kernels import MOST_ENTRIES, Spec, for_lanes
 from .rules import reader
 from .tracer import Tracer, active, storage
 from .trees import Leaf
@@ -26,6 +27,9 @@ Function = Callable[..., Sequence[Tensor]]
 
 _LANES = 2  # That are traced. Code may squeeze a batch of one, and two show whether it mixes its rows.
 _COMPARED, _SPREAD = 16, 0.05  # Rows on which the listing is checked, and how far they are moved apart.
+_TOLERANCE = 1e-4  # Relative, between its results and the code's.
+_NUDGE, _ALLOWANCE = 1e-6, 30  # They may also differ by so many times what that nudge of the state does.
+_MOST_ODD = 0.1  # The share of those rows that may be on the other side of a jump.
 # These read a tensor's memory with no operation that a tracer would see.
 _ESCAPES = {"numpy", "__array__", "tolist", "data_ptr", "untyped_storage", "storage", "__dlpack__", "apply_"}
 _ESCAPES |= {"map_", "__cuda_array_interface__", "__reduce_ex__", "__deepcopy__", "__repr__", "__format__"}
@@ -34,7 +38,7 @@ _ESCAPES |= {"map_", "__cuda_array_interface__", "__reduce_ex__", "__deepcopy__"
 class Code:
     """`function(*rows, *shared)`. Each of `rows` has a row for each lane, and `safe` can stand for the first.
 
-    The listing's inputs are one lane's rows, the shared arguments, and then the `captured` tensors of the user.
+    The listing's inputs are one lane's rows, the shared arguments, and then the user's `captured` tensors.
     Where the code would raise an error on a lane, as a distribution's checks do, its first result is NaN.
 
     Attributes:
@@ -120,12 +124,13 @@ class Code:
                 break
         else:
             return
-        own = [one[kept] for one in own]
+        x, *others = (one[kept] for one in own)
         try:
-            expected = function(*[one.clone() for one in own], *times)
-            is_same = agrees(
-                [one[kept] for one in found], list(expected), lambda: function(*nudged(own), *times)
+            expected, again = (
+                function(state, *[one.clone() for one in (*others, *times)])
+                for state in (x.clone(), moved(x, _NUDGE))
             )
+            is_same = all(map(_agrees, [one[kept] for one in found], expected, again))
         except Exception:
             is_same = False
         if not is_same:
@@ -135,8 +140,18 @@ class Code:
             )
 
 
+def _agrees(*results: Tensor) -> bool:
+    """Compiled, eager, and eager at nudged states, which shows where a difference has no digits to compare."""
+    found, eager, moved = np.broadcast_arrays(*(one.double().numpy(force=True) for one in results))
+    with np.errstate(all="ignore"):
+        moves, size = (np.nan_to_num(abs(one), posinf=0) for one in (moved - eager, eager))
+        allowed = _TOLERANCE * size + _ALLOWANCE * (moves + moves.mean(0) + _NUDGE**2 * size.max(initial=0))
+        is_off = np.isfinite(eager) & ~(abs(found - eager) <= allowed)
+    return bool(is_off.reshape(len(is_off), -1).any(1).mean() <= _MOST_ODD)
+
+
 def inlined(listing: Listing, results: Sequence[Spec], inputs: Sequence[Tensor]) -> list[Tensor]:
-    """A `Code`'s results within a kernel that is being traced. Each of its `inputs` has a row for each, or one."""
+    """A `Code`'s results within a kernel that is being traced."""
     tracer, count = active(), len(inputs[0])
     assert tracer is not None
     readers, rows = [reader(tracer, one.reshape(len(one), -1)) for one in inputs], []

@@ -1,14 +1,14 @@
 """Our own pure functions of tensors, traced for one lane and run for many.
 
-Every tensor that such a kernel takes or gives has a leading axis: of the lanes, of equal groups of consecutive
-lanes, or of one. It must treat each lane on its own, branch on no value, and read no tensor but its arguments.
+Every tensor that such a kernel takes or gives has a leading axis: of the lanes, of equal groups of
+consecutive lanes, or of one. It must treat each lane on its own. One that branches on a value, or reads any
+tensor but its arguments, is left to torch.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -20,12 +20,9 @@ from .graph import Graph, Listing, Untraceable
 from .program import Port, Stage, Table, launch, program
 from .session import may_compile, threads
 from .tracer import Tracer
-from .trees import Grouped, Leaf, changed, flatten, rebuild
+from .trees import Grouped, Leaf, flatten, rebuild
 
 MOST_ENTRIES = 1024  # That a kernel gives for each lane. With more, torch's matrix products win.
-_TOLERANCE = 1e-4  # Relative, between compiled and eager results.
-_NUDGE, _ALLOWANCE = 1e-6, 30  # A result may also differ by so many times what that nudge of the inputs does.
-_MOST_ODD = 0.1  # The share of the lanes that may be on the other side of a jump.
 WORK = 2**29  # Instructions times lanes between two looks at Ctrl-C: some hundredths of a second.
 
 
@@ -45,14 +42,10 @@ class Spec(NamedTuple):
         return math.prod(self.shape)
 
 
-@dataclass
-class Traced:
-    """`is_trusted` is `None` until it has been compared with its eager self."""
-
+class Traced(NamedTuple):
     listing: Listing
     structure: Any
     results: tuple[Spec, ...]
-    is_trusted: bool | None = None
 
 
 def substitute(value: Any) -> Any:
@@ -97,15 +90,12 @@ def compiled(function: Callable[..., Any], lanes: int, **arguments: Any) -> Any:
 
     if not may_compile() or not lanes:
         return function(**arguments)
-    if (own := found()) is None or not own.is_trusted:
-        expected = function(**arguments)  # This also traces the user's code in it.
-        if (own := own or found()) is None or own.is_trusted is False:
-            return expected
+    if (own := found()) is None:
+        results = function(**arguments)  # This also traces the user's code in it.
+        if (own := found()) is None:
+            return results
     device = _values(leaves[0]).device
-    results = rebuild(own.structure, iter(for_lanes(own.listing, leaves, own.results, lanes, device)))
-    if own.is_trusted is None:
-        own.is_trusted = agrees(results, expected, lambda: function(**nudged(arguments)))
-    return results if own.is_trusted else expected
+    return rebuild(own.structure, iter(for_lanes(own.listing, leaves, own.results, lanes, device)))
 
 
 def for_lanes(
@@ -149,45 +139,6 @@ def record_port(spec: Spec) -> Port:
 
 def record_dtype(spec: Spec) -> type:
     return np.float32 if spec.dtype == torch.float32 else float
-
-
-def agrees(found: Any, expected: Any, again: Callable[[], Any]) -> bool:
-    """Whether compiled results are the eager ones, where those are finite. `again` gives them for nudged inputs.
-
-    A difference of nearly equal numbers has no digits to compare, and only the nudge shows where that is so.
-    """
-    own, eager, other = (_rows(tree) for tree in (found, expected, None))
-    if [one.shape[1:] for one in own] != [one.shape[1:] for one in eager]:
-        return False
-    with np.errstate(all="ignore"):
-        for place, (a, b) in enumerate(zip(own, eager)):
-            a, b = (one.repeat(max(len(a), len(b)) // len(one), 0) for one in (a, b))
-            is_off = np.isfinite(b) & ~(abs(a - b) <= _TOLERANCE * abs(b))
-            if is_off.any(1).mean() > _MOST_ODD:
-                moved = (other := other or _rows(again()))[place]
-                moves = np.nan_to_num(abs(moved.repeat(len(b) // len(moved), 0) - b), posinf=0)
-                allowed = _ALLOWANCE * (
-                    moves + moves.mean(0) + _NUDGE**2 * np.nan_to_num(abs(b), posinf=0).max()
-                )
-                if (is_off & ~(abs(a - b) <= allowed)).any(1).mean() > _MOST_ODD:
-                    return False
-    return True
-
-
-def nudged(tree: Any) -> Any:
-    generator = torch.Generator().manual_seed(0)
-
-    def moved(one: Tensor) -> Tensor:
-        factors = 1 + _NUDGE * torch.randn(one.shape, generator=generator, dtype=torch.float64, device="cpu")
-        return (one * factors.to(one.device)).to(one) if one.is_floating_point() else one
-
-    leaves: list[Leaf] = []
-    return rebuild(flatten(tree, leaves), (changed(moved, one) for one in leaves))
-
-
-def _rows(tree: Any) -> list[np.ndarray]:
-    flatten(tree, leaves := list[Leaf]())
-    return [as_table(one, 0).values[0] for one in leaves]
 
 
 def _values(leaf: Leaf) -> Tensor:

@@ -43,7 +43,8 @@ class Source(NamedTuple):
 # What the loop over steps keeps for the instructions, a word each. The caller sets those from "arena" on.
 FRAME = "lane", "count", "row", "step", "sources", "arena", "pitch", "seed"
 
-_C_FUNCTIONS = "tan asin acos atan atan2 sinh cosh asinh acosh atanh erf erfc lgamma fmod hypot".split()
+_C_FUNCTIONS = dict.fromkeys(("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"), 1)
+_C_FUNCTIONS |= {"erf": 1, "erfc": 1, "lgamma": 1, "atan2": 2, "fmod": 2, "hypot": 2}
 ARITHMETIC: dict[str, tuple[int, Callable[..., Vector]]] = {
     "add": (2, lambda a, b: a + b),
     "sub": (2, lambda a, b: a - b),
@@ -66,10 +67,7 @@ ARITHMETIC: dict[str, tuple[int, Callable[..., Vector]]] = {
     **{
         name: (1, getattr(vectors, name)) for name in ("single", "exp", "expm1", "log", "log1p", "sin", "cos")
     },
-    **{
-        name: (1 + (name in ("atan2", "fmod", "hypot")), partial(vectors.by_lane, name))
-        for name in _C_FUNCTIONS
-    },
+    **{name: (count, partial(vectors.by_lane, name)) for name, count in _C_FUNCTIONS.items()},
     # Pairs that are so common that one call for both pays.
     "add mul": (3, lambda a, b, c: a * b + c),
     "sub mul": (3, lambda a, b, c: c - a * b),

@@ -43,11 +43,9 @@ Rule = Callable[..., Any]
 FACTORIES = {f"new_{name}" for name in ("zeros", "ones", "full", "empty", "empty_strided")}
 FACTORIES |= {f"{name}_like" for name in ("zeros", "ones", "full", "empty")} | {"lift_fresh"}
 # They only rearrange entries, and put zeros in any gaps.
-_MOVES = (
-    "clone cat stack roll flip repeat tril triu diag_embed block_diag select_scatter slice_scatter "
-    "diagonal_scatter select_backward slice_backward diagonal_backward diagonal_copy unfold_backward "
-    "reflection_pad1d replication_pad1d"
-).split()
+_MOVES = {"clone", "cat", "stack", "roll", "flip", "repeat", "tril", "triu", "diag_embed", "block_diag"}
+_MOVES |= {f"{name}_{how}" for name in ("select", "slice", "diagonal") for how in ("scatter", "backward")}
+_MOVES |= {"diagonal_copy", "unfold_backward", "reflection_pad1d", "replication_pad1d"}
 
 
 @cache

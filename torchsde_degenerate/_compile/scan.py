@@ -12,7 +12,7 @@ import math
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -26,10 +26,8 @@ from .kernels import (
     WORK,
     Spec,
     Traced,
-    agrees,
     as_table,
     as_tensor,
-    nudged,
     port_of,
     record_dtype,
     record_port,
@@ -146,7 +144,7 @@ class Scan:
             elif runner.stage is None:
                 runner.bind(k, row)
                 self._plan()
-                if not runner.has_run:
+                if not runner.is_eager:
                     continue
             else:
                 stop = min(int(self._stops[position]), position + reach, end)
@@ -224,22 +222,20 @@ class _Runner:
         self.taken = [name for name in _parameters(kernel.function) if name not in kernel.tables]
         self.reads = [kernel.names.get(name, name) for name in self.taken]
         is_small = all(math.prod(one.shape) <= _MOST_RANDOM for one in self.randoms.values())
-        self.is_eager, self.has_run = not is_small or len(rows) < least, False
+        self.is_eager = not is_small or len(rows) < least
         self.stage: Stage | None = None
         self.writes, self.slots = list[str](), dict[str, Any]()
         self._mirrors: dict[str, np.ndarray] = {}
         self._flat: tuple[Any, list[Leaf]] | None = None
 
-    def eager(
-        self, k: int, row: int, change: Callable[[Any], Any] = lambda entries: entries
-    ) -> dict[str, Any]:
+    def eager(self, k: int, row: int) -> dict[str, Any]:
         if self._flat is None:
             self._flat = flatten(self.tables, leaves := list[Leaf]()), leaves
         structure, leaves = self._flat
         own = (changed(lambda table: table[row if len(table) > 1 else 0], one) for one in leaves)
         randoms = {name: self._drawn(name, one, k) for name, one in self.randoms.items()}
         entries = {name: self.state[entry] for name, entry in zip(self.taken, self.reads)}
-        arguments = change(rebuild(structure, own) | randoms | entries)
+        arguments = rebuild(structure, own) | randoms | entries
         for _ in range(max(1, self.kernel.repeats)):
             results = self.kernel.function(**arguments)
             if not self.kernel.repeats or not results[FLAG].any():
@@ -259,20 +255,13 @@ class _Runner:
         self.kernel.on_flag(k, self.state)
 
     def bind(self, k: int, row: int) -> None:
-        """Compile it for the state as it is now. That may take this step too, which `has_run` then says."""
-        self.has_run, expected = False, None
-        if (found := self._traced()) is None or not found[0].is_trusted:
-            expected = self.eager(k, row)  # This also traces the user's code in it.
-            found = found or self._traced()
-        if found is not None and found[0].is_trusted is not False:
-            self._stage(*found)
-            if found[0].is_trusted is None:
-                found[0].is_trusted = self._is_faithful(expected, k, row)
-            if found[0].is_trusted:
-                return
-        assert expected is not None
-        self.stage, self.is_eager, self.has_run, self._mirrors = None, True, True, {}
-        self.apply(expected, k, row)
+        """Compile it for the state as it is now. If that fails, it takes this step in torch."""
+        if (found := self._traced()) is None:
+            results = self.eager(k, row)  # This also traces the user's code in it.
+            if (found := self._traced()) is None:
+                self.is_eager = True
+                return self.apply(results, k, row)
+        self._stage(*found)
 
     def finish(self) -> None:
         for name, mirror in self._mirrors.items():
@@ -342,18 +331,6 @@ class _Runner:
         if record.is_cpu and record.is_contiguous() and record.dtype in (torch.float32, torch.float64):
             return record.numpy().reshape(shape)
         return self._mirrors.setdefault(name, np.empty(shape, record_dtype(spec)))
-
-    def _is_faithful(self, expected: Any, k: int, row: int) -> bool:
-        """Whether it gives the eager results on the present state, which it leaves as it is."""
-        assert self.stage is not None
-        trial, schedule = self.state.copy(), np.array([self.stage.address, row, k], np.int64)
-        launch(schedule, range(1), [self.stage], range(trial.lanes), 1, self.scan.seed, trial.used)
-        trial.overwritten(set(self.writes))
-        records = {name: self._mirrors.get(name, one) for name, one in self.kernel.records.items()}
-        found = {
-            name: torch.as_tensor(records[name][row]) if name in records else trial[name] for name in expected
-        }
-        return agrees(found, expected, partial(self.eager, k, row, nudged))
 
     def _drawn(self, name: str, random: Random, k: int) -> Tensor:
         state, size = self.state, math.prod(random.shape)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -64,21 +63,21 @@ class State:
         self._in_arena.discard(name)
 
     def get(self, name: str, default: Any = None) -> Any:
-        return default if name not in self else self[name]
+        return self[name] if name in self._in_arena else self._values.get(name, default)
 
     def update(self, entries: dict[str, Any]) -> None:
         self._values.update(entries)
         self._in_arena.difference_update(entries)
 
     def take(self, names: Iterable[str], rows: Tensor) -> None:
-        """Each lane gets those entries of the lane in `rows`."""
+        """Each lane gets those entries of the lane in `rows`, which must be of its own group."""
         spans: list[int] = []
         for name in names:
             if name in self._in_arena:
                 self._values.pop(name, None)
                 spans += self.slots[name].span
             else:
-                self._values[name] = mapped(lambda one: one[rows], self._values[name])
+                self._values[name] = mapped(lambda one: one[rows] if len(one) == self.lanes else one, self._values[name])
         if spans:
             self.arena[spans, : self.lanes] = self.arena[spans].take(rows.numpy(force=True), 1)
 
@@ -87,15 +86,6 @@ class State:
         if name in self._in_arena:
             return self.slots[name][:2]
         return flatten(self._values[name], leaves := list[Tensor]()), tuple(map(Spec.of, leaves))
-
-    def copy(self) -> State:
-        other = copy.copy(self)
-        other.arena, other._values, other._in_arena = (
-            self.used.copy(),
-            dict(self._values),
-            set(self._in_arena),
-        )
-        return other
 
     def reserve(self, name: str, structure: Any, specs: tuple[Spec, ...]) -> Slot:
         """The slot for an entry of that form. It is a new one if the entry had another."""

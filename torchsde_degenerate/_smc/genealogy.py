@@ -42,7 +42,7 @@ class History(Observer):
         rows, ends = None, sorted(self._parents, reverse=True)
         for end, begin in zip(ends, [*ends[1:], 0]):
             rows = self._parents.pop(end) if rows is None else self._parents.pop(end).index_select(0, rows)
-            for some in self._xs[begin:end].split(_AT_ONCE):
+            for some in (self._xs[j : min(j + _AT_ONCE, end)] for j in range(begin, end, _AT_ONCE)):
                 some.copy_(some.index_select(1, rows))
         return self._xs
 

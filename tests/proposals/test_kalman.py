@@ -1,15 +1,17 @@
 import pytest
 import torch
 
-from torchsde_degenerate._proposals.scans import backward_information, marginals
+from torchsde_degenerate._proposals.kalman import backward_information, marginals
 
 
-@pytest.mark.parametrize("groups", [1, 200, 4096], ids=["scan", "scan of a long batch", "recursion"])
+@pytest.mark.parametrize("groups", [1, 200])
+@pytest.mark.parametrize("is_compiled", [True, False])
 @pytest.mark.parametrize("nodes, n", [(2, 1), (6, 2), (11, 2), (9, 3), (4, 5)])
-def test_the_smoother_conditions_the_joint_gaussian(groups, nodes, n):
+def test_the_smoother_conditions_the_joint_gaussian(groups, nodes, n, is_compiled):
     A, b, root, eta, H = (torch.randn(nodes, groups, n, size).double() for size in (n, 1, 1, 1, 1))
     A[0], C, J = 0, root @ root.mT, H @ H.mT
-    mean, covariance = marginals(A, b, C, *backward_information(A[1:], b[1:], C[1:], eta, J))
+    with torch.set_grad_enabled(not is_compiled):
+        mean, covariance, _ = marginals(A, b, C, *backward_information(A[1:], b[1:], C[1:], eta, J)[:2])
 
     carry = torch.linalg.inv(torch.eye(nodes * n) - torch.block_diag(*A[:, 0]).roll(-n, 1))
     prior = carry @ torch.block_diag(*C[:, 0]) @ carry.T
