@@ -11,7 +11,7 @@ from ._estimation.result import Estimate
 from ._filtering.result import Filtered
 from ._fitting import fit, fit_endpoint_law
 from ._mixin import DegenerateSDEMixin
-from ._plotting import plot_paths, plot_residuals
+from ._plotting import plot_paths, plot_predictive, plot_residuals
 from ._proposals.network import ControlNetwork
 from ._samples import Samples
 from ._sde.paths import Paths
@@ -56,6 +56,7 @@ __all__ = [
     "fit_endpoint_law",
     "load_images",
     "plot_paths",
+    "plot_predictive",
     "plot_residuals",
     "project",
     "projector",

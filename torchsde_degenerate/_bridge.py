@@ -20,6 +20,7 @@ from ._base.inputs import as_tensor, check_count, check_shape
 from ._base.limits import check_memory
 from ._conditions.measurement import Likelihoods
 from ._drawing import Picks, StepCallback
+from ._filtering.design import on_short_steps
 from ._filtering.filter import run_filter
 from ._filtering.result import Filtered
 from ._filtering.simulation import simulate
@@ -128,7 +129,8 @@ class Bridge:
         Args:
             y: `(k,)` or a batch `(B, k)`. For a series, `(M, k)` or `(B, M, k)`.
             at, per_subject, per_datum: Those of other subjects, as in `fit`, at any times within `ts`.
-            interventions: The times of theirs, if not those that were fitted.
+            interventions: Theirs, if not those that were fitted: as in `fit`, or without `change` as `times`
+                or `(times, {name: values})`.
             resample: Correct the paths, so that a plain mean is right. Otherwise exactly `num_samples` are
                 drawn, to be used with their `log_weights`.
             generator: The source of all randomness. The default is torch's global state.
@@ -242,18 +244,37 @@ class Bridge:
             answers = run_filter(bridge._model, data, bridge._ready(data), generator)
         return Filtered.of(answers, bridge._model, data, is_batch)
 
-    def simulate(self, num: int = 1, *, generator: torch.Generator | None = None) -> Tensor:
+    def simulate(
+        self,
+        num: int = 1,
+        *,
+        at: Any = None,
+        per_subject: Mapping[str, Any] | None = None,
+        per_datum: Mapping[str, Any] | None = None,
+        interventions: Any = None,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
         """New data sets from the model, with the measurement's noise, and no regard to the data that it has.
 
-        They are `(num, M, k)`, or `(num, B, M, k)` for a batch, so that each can be passed as y. Without
-        `at`, they are `(num, k)`. Random effects are drawn afresh.
+        They are `(num, M, k)`, or `(num, B, M, k)` for a batch, so that each can be passed as y. For a bridge
+        with no series, they are `(num, k)`. Random effects are drawn afresh.
+
+        Args:
+            at, per_subject, per_datum, interventions: Another design, as in `sample`. It may go on after the
+                last of `ts`. Without `per_subject`, times that all share are for the bridge's own subjects.
         """
         self._check_measured("simulate")
-        model, num = self._model, check_count(num, "num")
+        model, is_batch, num = self._model, self._is_batch, check_count(num, "num")
+        rows = len(model.data) if is_batch else 1
+        if any(one is not None for one in (at, per_subject, per_datum, interventions)):
+            with torch.inference_mode(False), model.running():
+                model, has_subjects = restudied(model, None, at, per_subject, per_datum, interventions, True)
+                model = on_short_steps(model)
+            is_batch, rows = has_subjects or is_batch, len(model.data) if has_subjects else rows
         with model.running():
-            data = simulate(model.evidence, len(model.data) if self._is_batch else 1, num, generator)
+            data = simulate(model.evidence, rows, num, generator)
         data = model.chain.grid.gathered(data).movedim(2, 0).to(self.dtype)
-        return data if self._is_batch else data[:, 0] if model.evidence.is_series else data[:, 0, 0]
+        return data if is_batch else data[:, 0] if model.evidence.is_series else data[:, 0, 0]
 
     def refresh(self) -> Bridge:
         """A bridge whose guide and steps fit the parameters as they are now. Nothing is trained."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -44,7 +44,8 @@ def fit(
     at: Any = None,
     per_subject: Mapping[str, Any] | None = None,
     per_datum: Mapping[str, Any] | None = None,
-    interventions: tuple[Any, Callable[[Tensor, Tensor], Tensor]] | None = None,
+    interventions: Sequence[Any] | None = None,
+    random_effects: Mapping[str | tuple[str, ...], Any] | None = None,
     reach: StateFunction | None = None,
     stay: StateFunction | None = None,
     toward: StateFunction | None = None,
@@ -82,7 +83,10 @@ def fit(
         per_datum: By name, values shaped like `at`. Each `observe` or `likelihood` with such an argument
             gets them as `(N, ...)`.
         interventions: `(times, change)`. At each time, after any datum there, x becomes `change(t, x)`.
-            The times may be each subject's own.
+            The times may be each subject's own. With a third part `{name: values}`, shaped like the times,
+            `change` gets each event's own by keyword, as `(N, ...)`. Events at one time apply in order.
+        random_effects: `{"c": sd, ("a", "b"): covariance}`. Those tensors are normal between subjects, around
+            their present values. `noise_std` is log-normal.
         reach: From states to `(N,)`; it must hold at some time. A bool is judged at the times `ts`. A float
             holds where it is positive, and is also watched between them.
         stay: Likewise; it must hold at all times after the start, or until `reach` is first met.
@@ -106,6 +110,13 @@ def fit(
         sde, x0, ts, observe, noise_std, likelihood, y, names, at, reach, stay, toward, method=method
     )
     problem = replace(problem, per_subject=per_subject, per_datum=per_datum, interventions=interventions)
+    if random_effects:
+        if not isinstance(random_effects, Mapping) or any(one is None for one in random_effects.values()):
+            raise TypeError(
+                "fit takes random_effects with known sizes, as in {'c': sd, ('a', 'b'): covariance}; got "
+                f"{random_effects!r:.80}. To learn those, use estimate."
+            )
+        problem = problem.with_effects(random_effects)
     return fit_problem(
         problem, seed, progress, network, steps, batch_size, learning_rate, ess, target, window
     )

@@ -1,4 +1,4 @@
-"""Pictures of conditioned paths, and of residuals."""
+"""Pictures of conditioned paths, of residuals, and of data against simulated ones."""
 
 from __future__ import annotations
 
@@ -10,6 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ._base.inputs import check_count
+from ._bridge import Bridge
+from ._filtering.quantiles import LEVELS, binned_quantiles
 from ._filtering.result import Filtered
 from ._samples import Samples
 from ._smc.weights import normalised
@@ -100,6 +103,61 @@ def plot_residuals(filtered: Filtered, *, ax: Any = None) -> Any:
         correlations.vlines(lags, 0, [float(one.nanmean() / packed.square().nanmean()) for one in products])
         correlations.axhline(0, color="grey", linewidth=1)
         _name_axes(correlations, "lag", "autocorrelation")
+    return axes
+
+
+def plot_predictive(
+    bridge: Bridge,
+    *,
+    num: int = 500,
+    bins: int | None = None,
+    generator: torch.Generator | None = None,
+    ax: Any = None,
+) -> Any:
+    """Draw the data's 10%, 50% and 90% quantiles over time, against those of `num` simulated studies.
+
+    The simulated studies have the same subjects, times, doses and gaps. Each band holds 95% of them. The
+    subjects are pooled in `bins` of time: by default up to 12, of at least 15 data. Returns the axes, `(k,)`.
+    """
+    import matplotlib.pyplot as plt
+
+    if not isinstance(bridge, Bridge) or (at := bridge._model.chain.grid.at) is None:
+        raise ValueError("plot_predictive needs a bridge that was fitted with at=, such as Estimate.bridge.")
+    bins, labels = bins if bins is None else check_count(bins, "bins"), bridge._model.labels
+    y = bridge._conditions(None)[0].cpu()
+    simulated = bridge.simulate(num, generator=generator).cpu().double().reshape(num, *y.shape)
+    if ax is None:
+        ax = plt.subplots(y.shape[2], figsize=(6, 3.6 * y.shape[2]), layout="constrained")[1]
+    axes = np.reshape(ax, y.shape[2])
+    for column, one in enumerate(axes):
+        _name_axes(one, _label(labels, 0, "t"), _label(labels, column + 1, f"y[{column}]"))
+        if not (seen := ~y[..., column].isnan()).any():
+            continue
+        times, data = at.expand_as(seen)[seen], y[..., column][seen]
+        centres, *rows = binned_quantiles(times, data, simulated[..., column][:, seen], bins)
+        one.plot(times.numpy(), data.numpy(), ".", color="grey", alpha=0.4, markersize=3)
+        # A band through one bin would have no width.
+        span = centres if len(centres) > 1 else torch.stack([times.min(), times.max()])
+        for level, observed, *band in zip(LEVELS, *rows):
+            colour, (low, high) = "tab:red" if level == 0.5 else "tab:blue", band
+            one.fill_between(
+                span,
+                low.expand_as(span),
+                high.expand_as(span),
+                color=colour,
+                alpha=0.2,
+                linewidth=0,
+                label=f"simulated {level:.0%}",
+            )
+            one.plot(
+                centres.numpy(),
+                observed.numpy(),
+                "o-" if level == 0.5 else "o--",
+                color=colour,
+                markersize=4,
+                label=f"data {level:.0%}",
+            )
+    axes[0].legend(fontsize="x-small", ncols=len(LEVELS))
     return axes
 
 

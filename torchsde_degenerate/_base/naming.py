@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,6 +19,11 @@ _LONGEST = 1000  # A longer list holds data, not parameters.
 def plain_name(name: str) -> str:
     """As it would be without `torch.compile`, which keeps a module under `_orig_mod`."""
     return name.replace("_orig_mod.", "")
+
+
+def labels(name: str, shape: Sequence[int]) -> list[str]:
+    """One for each number of a tensor."""
+    return [f"{name}{list(place)}" if place else name for place in itertools.product(*map(range, shape))]
 
 
 def uncompiled(code: Any) -> Any:
@@ -83,8 +89,8 @@ def arguments(function: Callable[..., Any]) -> list[inspect.Parameter] | None:
     return list(signature.parameters.values())
 
 
-def keywords(function: Callable[..., Any], offered: Collection[str]) -> list[str]:
-    """Those of the `offered` that `function` takes after its first argument."""
-    later = (arguments(function) or [])[1:] if offered else []
+def keywords(function: Callable[..., Any], offered: Collection[str], first: int = 1) -> list[str]:
+    """Those of the `offered` that `function` takes after its `first` arguments."""
+    later = (arguments(function) or [])[first:] if offered else []
     takes_any = any(one.kind == one.VAR_KEYWORD for one in later)
     return [name for name in offered if takes_any or any(one.name == name for one in later)]

@@ -38,6 +38,12 @@ class Index(NamedTuple):
         return self.labels != names and sorted(self.labels) == sorted(names)
 
 
+class Name(str):
+    """A label as text, by which it is matched. Tables that we give out show its `own` value."""
+
+    own: Any
+
+
 class Entries(NamedTuple):
     """An argument, split along its axis of subjects."""
 
@@ -55,7 +61,16 @@ def names_of(labels: Any) -> list[str]:
             label = (label.astype("M8[us]") if isinstance(label, np.datetime64) else label).item()
         return int(label) if isinstance(label, float) and label.is_integer() else label
 
-    return [str(plain(label)) for label in labels]
+    def named(label: Any) -> Name:
+        name = Name(label)
+        name.own = label
+        return name
+
+    return [named(plain(label)) for label in own_labels(labels)]
+
+
+def own_labels(labels: Any) -> list[Any]:
+    return [label.own if isinstance(label, Name) else label for label in labels]
 
 
 def index_of(value: Any, axis: int = 0) -> Index | None:

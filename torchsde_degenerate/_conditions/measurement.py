@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Normal
+from torch.distributions import Distribution, MultivariateNormal, Normal
 
 from .._base.guarding import guarded
 from .._base.inputs import as_tensor
@@ -58,6 +58,10 @@ class Measurement:
             law = tried(g[:1])
             with suppress(ValueError):
                 law.log_prob(g.new_ones(law.batch_shape + law.event_shape))
+            if isinstance(
+                law, MultivariateNormal
+            ):  # With a float32 matrix it scores float64, but draws none.
+                law.loc @ law.scale_tril
             return
         self.dtype = dtype
 

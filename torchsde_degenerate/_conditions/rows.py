@@ -25,12 +25,12 @@ def check_pairing(given: Mapping[str, Any], split: Mapping[str, Entries], at: Te
     shared = {name: value for name, value in given.items() if name not in split}
     indexes = {name: index_of(value, int(depth(value) > 2)) for name, value in shared.items()}
     own = {name: by_subject(value, labels, name) for name, value in split.items()}
-    names = index_of(own["y"][0] if own else given["y"], 1)
+    names = index_of(own["y"][0] if "y" in own else given.get("y"), 1)
     for row in range(len(labels) if own else 1):
         parts = {name: some[row] for name, some in own.items()}
         whose = f" of subject {labels[row]}" if own else ""
         found = indexes | {name: index_of(part) for name, part in parts.items()}
-        _check_rows(found, at[row % len(at)], labels, whose)
+        check_rows(found, at[row % len(at)], labels, whose)
         for name in "y", NOISE:
             _check_columns((shared | parts).get(name), names, name + whose)
 
@@ -45,7 +45,8 @@ def _check_columns(value: Any, names: Index | None, name: str) -> None:
         )
 
 
-def _check_rows(indexes: Mapping[str, Index | None], times: Tensor, subjects: Labels, whose: str) -> None:
+def check_rows(indexes: Mapping[str, Index | None], times: Tensor, subjects: Labels, whose: str) -> None:
+    """The `indexes` of arguments that have a row for each of those `times`."""
     found = [(name, index) for name, index in indexes.items() if index is not None]
     for place, (name, index) in enumerate(found):
         for other, earlier in found[:place]:

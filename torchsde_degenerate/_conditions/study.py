@@ -13,6 +13,7 @@ from .._base.inputs import as_data
 from .._base.naming import keywords
 from .._sde.context import Context
 from .data import NO_ERROR_BAR, as_values
+from .interventions import Interventions, read_values
 from .labels import (
     Entries,
     Labels,
@@ -55,7 +56,7 @@ class Study:
 
     Attributes:
         labels: Of the subjects, or `None` for one series or a plain batch. With several, `y` is `(B, M, k)`.
-        per_subject, per_datum: `None` if not given. Error bars that differ by subject are in `per_datum`.
+        per_subject, per_datum, per_event: `None` if not given. Error bars by subject are in `per_datum`.
     """
 
     at: Times
@@ -64,6 +65,7 @@ class Study:
     labels: Labels | None
     per_subject: Mapping[str, list[Tensor]] | None
     per_datum: Mapping[str, Tensor] | None
+    per_event: Mapping[str, Tensor] | None
 
     @classmethod
     def read(
@@ -73,11 +75,12 @@ class Study:
         y: Any,
         per_subject: Any,
         per_datum: Any,
-        interventions: Any,
+        acts: Interventions,
         noise_std: Any = None,
         known: Labels | None = None,
     ) -> Study:
-        """Times may be a `Times` that was read before, for the `known` subjects."""
+        """Times may be a `Times` that was read before, for the `known` subjects. A design has no `y`."""
+        interventions = acts.times
         covariates, by_datum = columns(per_subject, "per_subject"), columns(per_datum, "per_datum")
         listed = {f"per_subject[{key!r}]": values for key, values in covariates.items()}
         listed = {name: entries(values, name) for name, values in listed.items()}
@@ -88,7 +91,8 @@ class Study:
         titles = {key: NOISE if key == NOISE else f"per_datum[{key!r}]" for key in by_datum}
 
         # The arguments with a row for each datum, and those of them that differ by subject.
-        given = {"at": at, "y": y} | {titles[key]: values for key, values in by_datum.items()}
+        given = {"at": at} | ({} if y is None else {"y": y})
+        given |= {titles[key]: values for key, values in by_datum.items()}
         is_many = is_grouped(y) or (count or 0) > 1
         split = {
             name: observed_entries(value, name)
@@ -107,7 +111,7 @@ class Study:
 
         def times(value: Any, name: str, own: Entries | None) -> Times:
             if isinstance(value, Times):
-                return Times(value.values, value.labels and labels)
+                return value._replace(labels=value.labels and labels)
             return read_times(ts, value, name) if own is None else read_times(ts, own, name, labels or ())
 
         at = times(at, "at", split.get("at"))
@@ -116,7 +120,12 @@ class Study:
         is_plain = (
             not is_grouped(y) and not is_own and all(one is None for one in (per_subject, known, events))
         )
-        values = as_values(y) if is_plain or "y" not in split else read_data(at, split["y"], labels or ())
+        if y is None:
+            values = at.values.new_empty(
+                *([] if is_plain else [len(labels or range(1))]), at.values.shape[1], 0
+            )
+        else:
+            values = as_values(y) if is_plain or "y" not in split else read_data(at, split["y"], labels or ())
         tables = {
             key: (_error_bars if key == NOISE else read_per_datum)(split.get(name, given[name]), at, name)
             for key, name in titles.items()
@@ -126,13 +135,17 @@ class Study:
             for key, name in zip(covariates, listed)
         }
         check_pairing({NOISE: noise_std} | given, split, at.values, labels or ())
+        when = None if interventions is None else times(interventions, "interventions", events)
         return cls(
             at,
             values,
-            None if interventions is None else times(interventions, "interventions", events),
+            when,
             None if is_plain else labels,
             None if per_subject is None else rows,
             tables if tables or per_datum is not None else None,
+            None
+            if when is None or isinstance(interventions, Times)
+            else read_values(acts.values, when, interventions, events),
         )
 
     def context(self, base: Context, owners: Mapping[str, Any], like: Tensor) -> Context:
@@ -158,7 +171,14 @@ class Study:
                 for name, table in self.per_datum.items()
             }
             context = replace(context, by_datum=tables)
-        return context
+        return context if self.per_event is None else with_events(context, self.per_event, like)
+
+
+def with_events(context: Context, tables: Mapping[str, Tensor], like: Tensor) -> Context:
+    by_event = {
+        name: one.to(like if one.is_floating_point() else like.device) for name, one in tables.items()
+    }
+    return replace(context, by_event=by_event)
 
 
 def read_data(at: Times, y: Any, labels: Labels) -> Tensor:

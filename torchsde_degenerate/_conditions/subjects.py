@@ -24,6 +24,7 @@ class Times(NamedTuple):
 
     values: Tensor
     labels: Labels | None = None
+    name: str = "at"
 
     def table(self, value: Any, name: str) -> Tensor:
         """Each subject's values at its own times as `(B, M, ...)`, padded with NaN. They may come padded."""
@@ -32,18 +33,25 @@ class Times(NamedTuple):
         is_named = found.keys is not None and found.keys.are_names and max(counts) == 1
         if not is_named and not is_listed(found.parts):
             raise ValueError(f"There are {len(labels)} subjects, so {name} needs an array for each.")
-        rows: list[Tensor] = []
-        for label, count, part in zip(labels, counts, by_subject(found, labels, name)):
-            own = torch.atleast_1d(as_data(part, f"{name} of subject {label}")).cpu().double()
-            if len(own) != count and (len(own) != width or (name == "y" and not own[count:].isnan().all())):
-                raise ValueError(f"Subject {label} has {count} times in at, but {len(own)} rows in {name}.")
-            if rows and own.shape[1:] != rows[0].shape[1:]:
+        parts = [
+            torch.atleast_1d(as_data(part, f"{name} of subject {label}")).cpu().double()
+            for label, part in zip(labels, by_subject(found, labels, name))
+        ]
+        is_padded = name != "y" and all(len(own) == width for own in parts)
+        first = next((row for row, count in enumerate(counts) if count), 0)
+        shape, rows = parts[first].shape[1:], []
+        for label, count, own in zip(labels, counts, parts):
+            if len(own) != count and not is_padded and (len(own) != width or not own[count:].isnan().all()):
+                raise ValueError(
+                    f"Subject {label} has {count} times in {self.name}, but {len(own)} rows in {name}."
+                )
+            if count and own.shape[1:] != shape:
                 raise ValueError(
                     f"Each row of {name} has shape {tuple(own.shape[1:])} for subject {label}, but "
-                    f"{tuple(rows[0].shape[1:])} for subject {labels[0]}."
+                    f"{tuple(shape)} for subject {labels[first]}."
                 )
-            rows.append(own[:count])
-        return pad_sequence([*rows, rows[0].new_empty(width, *rows[0].shape[1:])], True, math.nan)[:-1]
+            rows.append(own[:count].reshape(count, *shape))
+        return pad_sequence([*rows, rows[0].new_empty(width, *shape)], True, math.nan)[:-1]
 
     def for_each(self, labels: Labels) -> Times:
         return Times(self.values.expand(len(labels), -1), labels)
@@ -63,7 +71,7 @@ def read_times(ts: Tensor, value: Any, name: str, labels: Labels | None = None) 
             f"{tuple(max(rows, key=Tensor.dim).shape)}."
         )
     values = snapped(ts, pad_sequence(rows, True, math.nan))
-    times, is_known = Times(values, labels), values.isfinite()
+    times, is_known = Times(values, labels, name), values.isfinite()
     is_gap = ~is_known & (is_known.flip(1).cummax(1).values.flip(1) | values.isinf() | (labels is None))
     if is_gap.any():
         row, i = is_gap.nonzero()[0].tolist()
@@ -101,23 +109,30 @@ def event_entries(times: Any, labels: Labels | None) -> Entries | None:
     if index is None or not index.labels or are_own_times(times, None):
         is_shared = not is_listed(times) or (len(labels) == 1 and not are_own_times(times, 1))
         return None if is_shared else entries(times, name)
-    values, subjects = as_data(times, name).flatten().tolist(), names_of(labels)
+    subjects = names_of(labels)
     if index.title is not None and index.title == getattr(times, "name", None):
         return None  # A coordinate of xarray is its own index.
     if index.are_names or (index.labels == subjects and not index.is_count):
-        grouped: dict[str, list[float]] = {}
-        for label, time in zip(index.labels, values):
-            grouped.setdefault(label, []).append(time)
-        return entries(grouped, name)
+        return by_index(times, name)
     # A plain count could name subjects only if all its labels do.
     may_name = (all if index.is_count else any)(label in subjects for label in index.labels)
-    if len(labels) > 1 and (may_name or len(values) == len(labels)):
+    if len(labels) > 1 and (may_name or len(index.labels) == len(labels)):
         raise ValueError(
             f"The times of interventions are labelled {index.labels!s:.60}, which may be subjects or row "
             "numbers: the index does not name them for sure. Pass a dict by subject, with [] for one that "
             "has none, or .to_numpy() if all share the times."
         )
     return None
+
+
+def by_index(column: Any, name: str) -> Entries:
+    """The rows of a column whose index says whose each is."""
+    index, values = index_of(column), np.asarray(column)
+    assert index is not None
+    rows: dict[str, list[int]] = {}
+    for row, label in enumerate(index.labels):
+        rows.setdefault(label, []).append(row)
+    return entries({label: values[own] for label, own in rows.items()}, name)
 
 
 def read_per_subject(value: Any, labels: Labels, name: str) -> list[Tensor]:
@@ -162,9 +177,9 @@ def read_per_datum(value: Any, at: Times, name: str) -> Tensor:
         table, parts = at.table(value, name), by_subject(value, at.labels, name)
     elif is_grouped(value) or len(table := torch.atleast_1d(as_data(value, name))) != at.values.shape[1]:
         raise ValueError(
-            f"{name} must have a row for each of the {at.values.shape[1]} times in at; got "
+            f"{name} must have a row for each of the {at.values.shape[1]} times in {at.name}; got "
             f"{'groups' if is_grouped(value) else f'shape {tuple(table.shape)}'}. If it differs between "
-            "subjects, give at for each subject too."
+            f"subjects, give {at.name} for each subject too."
         )
     else:
         table, parts = table[None].cpu().double(), [value]

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.distributions import Transform, biject_to, constraints
 
 from .._base.calculus import differentiating
+from .correlations import Matrix
 
 _LINEAR_BELOW = 1 / 3  # The share of a free parameter's start below which its coordinate is linear.
 _ROUNDINGS = 30  # Of a parameter, that the shortest difference spans.
@@ -93,7 +94,7 @@ class Block:
 
 
 class Coordinates:
-    """For `parameters` by name, which start at `start` `(p,)`.
+    """For `parameters` by name, which start at `start` `(p,)`. `matrices` go by partial correlations.
 
     Attributes:
         is_free: Which of u belong to a parameter with no constraint.
@@ -101,9 +102,16 @@ class Coordinates:
         signs: ±1 for those of them that keep their sign, and are ± exp(u). Otherwise 0.
     """
 
-    def __init__(self, parameters: Mapping[str, Tensor], start: Tensor, supports: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        parameters: Mapping[str, Tensor],
+        start: Tensor,
+        supports: Mapping[str, Any],
+        matrices: Sequence[Matrix] = (),
+    ) -> None:
+        self.matrices = [one for one in matrices if len(one.pairs) > 1]
         self.blocks = [Block(name, one, supports.get(name)) for name, one in parameters.items()]
-        for name, block, value in zip(parameters, self.blocks, self.values(start)):
+        for name, block, value in zip(parameters, self.blocks, self.values(self._partial(start))):
             if not block.holds(value):
                 raise ValueError(
                     f"{name} starts at {value.tolist()!s:.80}, which is not strictly inside "
@@ -118,7 +126,10 @@ class Coordinates:
 
     def theta(self, u: Tensor) -> Tensor:
         """`(..., p)` for u `(..., q)`."""
-        return _joined([one.value(v) for one, v in zip(self.blocks, self._pieces(u))], u.shape[:-1])
+        theta = _joined([one.value(v) for one, v in zip(self.blocks, self._pieces(u))], u.shape[:-1])
+        for matrix in self.matrices:
+            theta = matrix.from_partial(theta)
+        return theta
 
     def u(self, theta: Tensor) -> Tensor:
         v = self._unconstrained(theta)
@@ -159,8 +170,13 @@ class Coordinates:
         return _split(torch.where(self.is_free, free, u), [one.free_shape for one in self.blocks])
 
     def _unconstrained(self, theta: Tensor) -> Tensor:
-        pieces = [one.inverse(value) for one, value in zip(self.blocks, self.values(theta))]
+        pieces = [one.inverse(value) for one, value in zip(self.blocks, self.values(self._partial(theta)))]
         return _joined(pieces, theta.shape[:-1])
+
+    def _partial(self, theta: Tensor) -> Tensor:
+        for matrix in self.matrices:
+            theta = matrix.to_partial(theta)
+        return theta
 
 
 def _split(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:

@@ -21,6 +21,7 @@ from .._conditions.measurement import Likelihoods
 from .._fitting import fit_problem
 from .._training.setup import Problem, read_y
 from .coordinates import Coordinates, PositiveOrFixed
+from .correlations import correlation_supports
 from .findings import Findings, unfinished
 from .maximum import maximise
 from .objective import Objective
@@ -47,8 +48,8 @@ def estimate(
     likelihood: Likelihoods | None = None,
     per_subject: Mapping[str, Any] | None = None,
     per_datum: Mapping[str, Any] | None = None,
-    interventions: tuple[Any, Callable[[Tensor, Tensor], Tensor]] | None = None,
-    random_effects: Sequence[str] = (),
+    interventions: Sequence[Any] | None = None,
+    random_effects: Sequence[str | Sequence[str]] | Mapping[str | tuple[str, ...], Any] = (),
     priors: Mapping[str, Distribution] | None = None,
     constraints: Mapping[str, Constraint] | None = None,
     method: str | None = None,
@@ -68,7 +69,8 @@ def estimate(
         y: One series `(M, k)`, or `(B, M, k)` for subjects that share the parameters. Without `at`, what was
             observed at the end: `(k,)` or `(B, k)`.
         random_effects: The names of those that are normal between subjects, on their unconstrained scale.
-            Each adds the unknown "sd(name)".
+            Each adds the unknown "sd(name)". An inner list is correlated, which adds "corr(a, b)" for each
+            pair. A dict as in `fit` says where to start.
         priors: A torch distribution for each parameter, whose support is its constraint. With them the result
             is the posterior, and without them the maximum of the likelihood.
         constraints: From `torch.distributions.constraints`, for any of the parameters.
@@ -84,14 +86,15 @@ def estimate(
         problem = replace(problem, per_subject=per_subject, per_datum=per_datum)
         model = set_up(problem)
         with model.running():
-            unknowns = Unknowns(problem, model, random_effects or (), _supports(priors, constraints))
+            unknowns = Unknowns(problem, model, random_effects or None, _supports(priors, constraints))
         with tqdm(desc="Estimating", unit=" likelihoods", disable=not progress) as bar:
             generator = make_generator(seed, torch.device("cpu"))
             objective = _objective(unknowns, priors, constraints, num_draws, generator, bar)
             findings, importance = _run(objective, num_draws)
         fitted = partial(fit_problem, unknowns.problem_at(findings.theta), draw_seed(generator), progress)
         found = report(objective, findings, importance, num_draws, fitted)
-        found.effects = _effects(objective, findings, importance)
+        for name, (mean, sd) in _effects(objective, findings, importance).items():
+            found.effects[name], found._effect_sds[name] = mean, sd
     found._is_batch = problem.data(model.evidence)[1]
     for note in found.notes:
         warnings.warn(note, stacklevel=2)
@@ -147,6 +150,7 @@ def _objective(
             raise ValueError(f"{what} names {strangers}, but the parameters are {names}.")
     supports = {name: _noise_support(parameters[name]) for name in unknowns.positive}
     supports |= _supports(None, constraints)
+    supports |= correlation_supports(unknowns.matrices, supports)
     if priors is not None:
         if constraints:
             raise ValueError("Pass priors or constraints, not both: a prior's support is its constraint.")
@@ -156,7 +160,10 @@ def _objective(
             )
         priors = checked(priors, parameters)
         supports = {name: support(prior) for name, prior in priors.items()}
-    return Objective(unknowns, Coordinates(parameters, unknowns.start, supports), priors, generator, bar)
+    coordinates = Coordinates(
+        parameters, unknowns.start, supports, unknowns.matrices if priors is None else ()
+    )
+    return Objective(unknowns, coordinates, priors, generator, bar)
 
 
 def _run(objective: Objective, num_draws: int) -> tuple[Findings, Importance | None]:

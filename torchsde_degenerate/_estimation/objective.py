@@ -52,7 +52,7 @@ class Objective:
     ) -> None:
         self.unknowns, self.coordinates = unknowns, coordinates
         self.generator, self.bar = generator, bar
-        self.prior = None if priors is None else Prior(priors, coordinates)
+        self.prior = None if priors is None else Prior(priors, coordinates, unknowns.matrices)
         self.theta, self.seed = unknowns.start, draw_seed(generator)
         self.local: Quadratic | None = None
         self.spread = self.variances = self.theta[:0]

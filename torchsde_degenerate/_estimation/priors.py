@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,9 @@ from .._base.calculus import differentiating
 from .._base.densities import log_density
 from .._base.random import draw_seed, seeded
 from .coordinates import Coordinates
+from .correlations import Matrix
+
+_TRIED = 2**17  # Draws, which give the share of valid correlation matrices to about 0.3%.
 
 
 def checked(priors: Mapping[str, Distribution], parameters: Mapping[str, Tensor]) -> dict[str, Distribution]:
@@ -65,37 +68,64 @@ def support(prior: Distribution) -> Any:
 
 
 class Prior:
-    """`factors` `(F, q)` marks the coordinates of each factor: an entry, or a parameter with a joint law."""
+    """`factors` `(F, q)` marks the coordinates of each factor: an entry, or a parameter with a joint law.
 
-    def __init__(self, laws: Mapping[str, Distribution], coordinates: Coordinates) -> None:
-        self.laws, self.coordinates = list(laws.values()), coordinates
+    The correlations in `matrices` are the last factor: the product of their laws, given that they are valid.
+    """
+
+    def __init__(
+        self, laws: Mapping[str, Distribution], coordinates: Coordinates, matrices: Sequence[Matrix] = ()
+    ) -> None:
+        self.laws, self.coordinates, self.matrices = list(laws.values()), coordinates, matrices
         with seeded(0):
             self._likes = [law.sample() for law in self.laws]
         sizes = [math.prod(block.free_shape) for block in coordinates.blocks]
         marks = [torch.eye(size, device="cpu") for size in sizes]
         marks = [one.sum(0, keepdim=True) if law.event_shape else one for law, one in zip(self.laws, marks)]
+        self._tied = sum(len(one.places) for one in matrices)
+        if matrices:
+            marks[-self._tied :] = [torch.ones(1, self._tied, device="cpu")]
+            self._share = float(self._is_valid(self._drawn(_TRIED, 0)).double().mean())
+            if self._share < 1e-3:
+                raise ValueError("The correlations' priors all but never give a valid correlation matrix.")
         self.factors = torch.block_diag(*marks).bool()
 
     def log_factors(self, u: Tensor) -> Tensor:
         """`(G, F)`."""
-        values, columns = self.coordinates.values(self.coordinates.theta(u)), []
+        values, columns = self.coordinates.values(theta := self.coordinates.theta(u)), []
         for law, like, value, slope in zip(self.laws, self._likes, values, self.coordinates.log_slopes(u)):
             # A joint law may solve with matrices of its own dtype. Others keep the digits of u.
             density = log_density(law, value.to(like if law.event_shape else like.device)).to(u)
             density, slope = density.reshape(len(u), -1), slope.reshape(len(u), -1)
             columns.append((density.sum(1) + slope.sum(1))[:, None] if law.event_shape else density + slope)
+        if self.matrices:
+            given = (self._is_valid(theta).to(u) / self._share).log()[:, None]
+            columns[-self._tied :] = [sum(columns[-self._tied :], given)]
         total = torch.cat(columns, 1)
         return total.masked_fill(~total.isfinite(), -math.inf)
 
     def draw(self, num: int, generator: torch.Generator) -> Tensor:
         """`(num, q)`."""
+        theta = self._drawn(num, draw_seed(generator))
+        while len(theta := theta[self._is_valid(theta)]) < num:
+            theta = torch.cat([theta, self._drawn(math.ceil(num / self._share), draw_seed(generator))])
+        # A draw that rounding puts on a bound is infinitely far away in u.
+        return self.coordinates.u(theta[:num]).nan_to_num(0, 700, -700)
+
+    def _is_valid(self, theta: Tensor) -> Tensor:
+        is_valid = torch.ones_like(theta[:, 0], dtype=torch.bool)
+        for matrix in self.matrices:
+            is_valid &= matrix.is_valid(theta)
+        return is_valid
+
+    def _drawn(self, num: int, seed: int) -> Tensor:
+        """θ, from each law on its own."""
         pieces = []
-        with seeded(draw_seed(generator)):
+        with seeded(seed):
             for law, like, block in zip(self.laws, self._likes, self.coordinates.blocks):
                 shape = (1,) * (len(block.shape) - like.ndim) + like.shape
                 copies = [wanted // own for wanted, own in zip(block.shape, shape)]
                 draws = law.sample((num * math.prod(copies),)).reshape(num, *copies, *shape)
                 paired = [1 + axis + side for axis in range(len(shape)) for side in (0, len(shape))]
                 pieces.append(draws.permute(0, *paired).reshape(num, -1).cpu().double())
-        # A draw that rounding puts on a bound is infinitely far away in u.
-        return self.coordinates.u(torch.cat(pieces, 1)).nan_to_num(0, 700, -700)
+        return torch.cat(pieces, 1)

@@ -6,7 +6,7 @@ import math
 import numbers
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,9 +17,11 @@ import torch
 from torch import Tensor
 
 from .._base.inputs import check_count
+from .._base.naming import labels
 from .._base.random import systematic
 from .._base.substitution import changed
 from .._bridge import Bridge
+from .._conditions.labels import own_labels
 from .._io import bridge as saved_bridge
 from .._io import estimate as saved
 from .._io.folder import read_folder, write_folder
@@ -30,7 +32,6 @@ from .objective import Objective
 from .posterior import Importance
 from .predictive import posterior_paths
 from .profiles import profile_intervals
-from .unknowns import labels
 
 
 @dataclass(repr=False, eq=False)
@@ -74,6 +75,8 @@ class Estimate:
     _profiles: dict[float, Tensor] = field(default_factory=dict, kw_only=True)
     _importance: Importance | None = field(default=None, kw_only=True)
     _is_batch: bool = field(default=False, kw_only=True)
+    _effect_sds: dict[str, Tensor] = field(default_factory=dict, kw_only=True)
+    _subjects: Sequence[str] = field(default=(), kw_only=True)
 
     @cached_property
     def bridge(self) -> Bridge:
@@ -104,6 +107,25 @@ class Estimate:
 
         table, columns = self._table(level, profile).numpy(), ["estimate", "std_error", "low", "high"]
         return pandas.DataFrame(table, pandas.Index(self._labels(), name="parameter"), columns)
+
+    def effects_frame(self) -> Any:
+        """A pandas frame with a row for each subject, and for each effect the columns "name" and "sd(name)".
+
+        They are the mean and the sd of that subject's own value of the parameter, given the data.
+        """
+        if not self.effects:
+            raise ValueError("This estimate has no random effects. Pass random_effects to estimate.")
+        import pandas
+
+        columns = {}
+        for name, means in self.effects.items():
+            sds = self._effect_sds.get(name, math.nan * means)  # Earlier releases saved none.
+            for label, mean, sd in zip(
+                labels(name, means.shape[1:]), *(one.reshape(len(one), -1).T for one in (means, sds))
+            ):
+                columns |= {label: mean.tolist(), f"sd({label})": sd.tolist()}
+        subjects = own_labels(self._subjects) or range(len(self._y))
+        return pandas.DataFrame(columns, pandas.Index(subjects, name="subject", tupleize_cols=False))
 
     def to_arviz(self) -> Any:
         """The draws as one chain, with the data. `ess` and `log_evidence` are in the posterior's `attrs`."""
@@ -264,6 +286,7 @@ def report(
         _y=y,
         _fit=fit,
         _importance=importance,
+        _subjects=unknowns.model.chain.context.subject_names,
     )
     if findings.summit is not None and found.converged:
         found._profile = partial(profile_intervals, objective, findings.summit)

@@ -254,7 +254,7 @@ class Surface:
             return torch.cat([self._defined(work, some, shape[1:]) for some in rows]), xs, energy
 
     def effects(self, thetas: Tensor, count: int, seed: int) -> dict[str, Tensor]:
-        """By name, each subject's posterior mean of a random effect, averaged over the `thetas`."""
+        """By name, the subjects' posterior means and sds of a random effect, over all the `thetas`."""
         some, size = copy.copy(self), max(1, 4 * MOST_PATHS // (count * len(thetas)))
         some.cohorts = [
             part.select(rows)
@@ -265,7 +265,7 @@ class Surface:
 
     def _effects(self, thetas: Tensor, count: int, seed: int) -> dict[str, Tensor]:
         effects, generator = self.unknowns.problem.effects, make_generator(seed, _CPU)
-        means = [one.tensor.new_zeros(len(self.model.data), *one.tensor.shape) for one in effects]
+        means = [one.tensor.new_zeros(2, len(self.model.data), *one.tensor.shape) for one in effects]
         with self.running():
             for part in self.cohorts:
                 run = self._draw(part, thetas, self._guide(part, thetas, False), count, 1, generator, False)[
@@ -277,8 +277,7 @@ class Surface:
                 )
                 shares = normalised(run.log_weights).view(len(thetas), -1, count) / len(thetas)
                 for mean, values in zip(means, context.effect_tables().values(z, None)):
-                    values = values.unflatten(0, shares.shape).double()
-                    mean[part.rows] = torch.einsum("gbn,gbn...->b...", shares, values).to(mean)
+                    mean[:, part.rows] = subject_moments(shares, values).to(mean)
         return {effect.name: mean for effect, mean in zip(effects, means)}
 
     def at_once(self, count: int) -> int:
@@ -378,6 +377,13 @@ class Surface:
                 self.raise_fault()
             return thetas.new_full((1, *shape), -math.inf)
         return torch.cat([self._defined(work, some, shape) for some in thetas.chunk(2)])
+
+
+def subject_moments(shares: Tensor, values: Tensor) -> Tensor:
+    """The means and then the sds `(2, B, ...)` of `values`, whose rows have those `shares` `(G, B, N)`."""
+    values = values.unflatten(0, shares.shape).double()
+    mean = torch.einsum("gbn,gbn...->b...", shares, values)
+    return torch.stack([mean, torch.einsum("gbn,gbn...->b...", shares, (values - mean[:, None]) ** 2).sqrt()])
 
 
 def _completely(work: Callable[[], T]) -> T:

@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.distributions import constraints
+from torch import Tensor
 
 from .._base.inputs import as_grid
-from .._base.naming import named_tensors, registered
+from .._base.naming import labels, named_tensors, registered
 from .._base.random import make_generator
 from .._base.substitution import Usage, changed, source
-from .._conditions.subjects import find_tensor
 from .._proposals.model import Model
-from .._sde.context import Context, Effect, Probe, Table, agree, nudged
+from .._sde.context import Context, Probe, Table, agree, nudged
+from .._sde.effects import correlations
 from .._sde.grid import Steps
 from .._sde.schemes import EULER
 from .._training.setup import Problem
+from .correlations import matrices
 from .intervals import has_independent_intervals
 
 _SHORTER = 4  # Times, that each further trial is.
-_FIRST_SD = 0.3  # Of a random effect, on a log scale or as a share of a small mean.
 
 
 def set_up(problem: Problem, like: Model | None = None) -> Model:
@@ -49,8 +47,8 @@ def set_up(problem: Problem, like: Model | None = None) -> Model:
 class Unknowns:
     """What `estimate` estimates. A row of θ holds them all, flattened in the order of `names`.
 
-    `supports` are the user's constraints, which set the scale of each of the `random_effects`. Their sds come
-    last, and are in `problem`, which is the user's with those effects.
+    `supports` are the user's constraints, which set the scale of each of the `random_effects`. Their sds and
+    then their correlations come last, and are in `problem`, which is the user's with those effects.
 
     Attributes:
         model: The user's, at the start and with no random effects.
@@ -62,24 +60,23 @@ class Unknowns:
         self,
         problem: Problem,
         model: Model,
-        random_effects: Sequence[str] = (),
+        random_effects: Any = None,
         supports: Mapping[str, Any] | None = None,
     ) -> None:
         probes, owners = model.evidence.probes(), model.owners()
         named = _named(owners, list(probes.values()))
-        if isinstance(random_effects, str) or len(set(random_effects)) < len(random_effects):
-            raise ValueError(f"random_effects must be a list of names, each once; got {random_effects!r}.")
-        effects = [_effect(name, named, model, (supports or {}).get(name)) for name in random_effects]
-        named |= {f"sd({effect.name})": effect.sd for effect in effects}
+        if random_effects is not None:
+            problem = problem.with_effects(random_effects, named, supports)
+        if (effects := problem.effects) and len(model.data) < 2:
+            raise ValueError("Random effects vary between subjects, so y must hold at least two.")
+        named |= {f"sd({effect.name})": effect.sd.requires_grad_() for effect in effects}
+        named |= {one.name: one.value.requires_grad_() for one in correlations(effects)}
         if not named:
             raise ValueError("There is nothing to estimate. Make each unknown an nn.Parameter of the SDE.")
-        self.problem, self.names, self.parameters = (
-            replace(problem, effects=effects),
-            list(named),
-            list(named.values()),
-        )
+        self.problem, self.names, self.parameters = problem, list(named), list(named.values())
         self.model = model
         self.start = torch.cat([one.detach().flatten().double().cpu() for one in self.parameters])
+        self.matrices = matrices(correlations(effects), len(self.start))
 
         grid = model.chain.grid
         self.y, self.steps = grid.gathered(model.data), None if grid.steps.scheme == EULER else grid.steps
@@ -131,34 +128,6 @@ class Unknowns:
         if base.names != known.names:  # The subjects are intervals, each with its own start.
             context = replace(context, dependences=known.dependences | {"x0": base.dependence("x0")})
         return context.at_points(self.split(thetas), subjects, replicates)
-
-
-def labels(name: str, shape: Sequence[int]) -> list[str]:
-    """One for each number of a tensor."""
-    places = torch.ones(tuple(shape), device="cpu").nonzero().tolist()
-    return [f"{name}{place}" if place else name for place in places]
-
-
-def _effect(name: str, named: Mapping[str, Tensor], model: Model, support: Any) -> Effect:
-    tensor = named[name] if name in named else find_tensor(name, model.owners(), "random_effects")
-    if any(tensor is one for one in model.chain.context.by_subject.tensors) or not tensor.is_floating_point():
-        raise ValueError(f"{name} must be a float tensor that is not in per_subject, to be a random effect.")
-    if len(model.data) < 2:
-        raise ValueError("Random effects vary between subjects, so y must hold at least two.")
-    if support is None and tensor is model.evidence.observed.noise_std:
-        support = constraints.positive
-    while hasattr(support, "base_constraint"):
-        support = support.base_constraint
-    bounds = [
-        getattr(support, side, sign * math.inf) for side, sign in (("lower_bound", -1), ("upper_bound", 1))
-    ]
-    if getattr(support, "event_dim", 0) or any(torch.as_tensor(one).unique().numel() > 1 for one in bounds):
-        raise ValueError(f"The random effect {name} must be real, or within two numbers; got {support}.")
-    low, high = (float(torch.as_tensor(one, dtype=torch.float64).flatten()[0]) for one in bounds)
-    size = tensor.detach().abs()
-    sd = torch.where(size > 0, torch.minimum(_FIRST_SD * size, (size / 10).clamp_min(_FIRST_SD)), _FIRST_SD)
-    sd = sd if (low, high) == (-math.inf, math.inf) else torch.full_like(sd, _FIRST_SD)
-    return Effect(name, tensor, nn.Parameter(sd), low, high)
 
 
 def _named(owners: Mapping[str, Any], probes: Sequence[Probe]) -> dict[str, Tensor]:

@@ -112,7 +112,7 @@ def _within_blocks(sweep: Sweep, answers: Answers, is_seen: Tensor) -> Answers:
         cuts = is_cut | (is_seen & (depths == depth))
         found = _swept(sweep.model, cuts[None], sweep.count, sweep.generator, sweep.kept)[1]
         for name, table, new in zip(Answers._fields, answers, found):
-            places = (earlier if name in ("predicted", "residuals") else depths) == depth
+            places = (earlier if name.startswith(("predicted", "residuals")) else depths) == depth
             table[:, places] = torch.minimum(table, new)[:, places] if name == "sizes" else new[:, places]
     return answers
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import chain, repeat
+from typing import Any
 
 from torch import Tensor
 
+from .._conditions.labels import own_labels
 from .._proposals.model import Model
 from .sweep import Answers
 
@@ -23,7 +26,9 @@ class Filtered:
         log_likelihoods: Of each datum given the earlier ones, `(M,)`. They sum to log p(y).
         residuals: `(M, k)`. Under the model, each column is independent standard normals, also for counts.
             They are NaN where y is missing.
+        predicted_mean, predicted_std: Of the state, given the earlier data, `(M, *state)`.
         labels: The names of time and of y's columns, where they came with names.
+        subjects: The names of the subjects in the order of the batch, if they have any.
     """
 
     at: Tensor
@@ -33,7 +38,34 @@ class Filtered:
     predicted: Tensor
     log_likelihoods: Tensor
     residuals: Tensor
+    predicted_mean: Tensor
+    predicted_std: Tensor
     labels: tuple[str | None, ...] = ()
+    subjects: tuple[str, ...] = ()
+
+    def to_frame(self) -> Any:
+        """A pandas frame with a row for each value of y that is not missing.
+
+        Its columns are `subject`, `time`, `column`, `value`, `prediction` and `residual`. A prediction is the
+        mean given the earlier data. Subjects and columns with no names are numbered from 0.
+        """
+        import pandas
+
+        y = self.y.cpu().reshape(-1, *self.y.shape[-2:])
+        means, residuals = (
+            one.cpu().reshape(y.shape[1], len(y), -1).transpose(0, 1)
+            for one in (self.predicted.mean(-2), self.residuals)
+        )
+        subjects = own_labels(self.subjects) or range(len(y))
+        names = [name or j for j, name in zip(range(y.shape[2]), chain(self.labels[1:], repeat(None)))]
+        rows, times, columns = places = (~y.isnan()).nonzero(as_tuple=True)
+        table = {
+            "subject": [subjects[row] for row in rows.tolist()],
+            "time": self.at.expand(y.shape[:2])[rows, times].numpy(),
+            "column": [names[j] for j in columns.tolist()],
+        }
+        numbers = {"value": y, "prediction": means, "residual": residuals}
+        return pandas.DataFrame(table | {name: one[places].numpy() for name, one in numbers.items()})
 
     @classmethod
     def of(cls, answers: Answers, model: Model, y: Tensor, is_batch: bool) -> Filtered:
@@ -41,18 +73,9 @@ class Filtered:
         totals = answers.log_likelihood
         tables = [dynamics.shaped(answers.mean), dynamics.shaped(answers.std), answers.predicted]
         tables += [totals.diff(dim=1, prepend=0 * totals[:, :1]), answers.residuals]
+        tables += [dynamics.shaped(answers.predicted_mean), dynamics.shaped(answers.predicted_std)]
         y, *tables = (grid.gathered(table).to(dynamics.like) for table in (y, *tables))
-        mean, std, predicted, log_likelihoods, residuals = (
-            one.transpose(0, 1) if is_batch else one[0] for one in tables
-        )
         at = grid.requested[-1:] if grid.at is None else grid.at.squeeze(0)
-        return cls(
-            at.clone(),
-            y if is_batch else y[0],
-            mean,
-            std,
-            predicted,
-            log_likelihoods,
-            residuals,
-            model.labels,
-        )
+        names: dict[str, Any] = {"labels": model.labels, "subjects": model.chain.context.subject_names}
+        tables = [one.transpose(0, 1) if is_batch else one[0] for one in tables]
+        return cls(at.clone(), y if is_batch else y[0], *tables, **names)

@@ -42,6 +42,8 @@ class Answers(NamedTuple):
     sizes: Tensor  # The number of independent paths that came through the last interval.
     predicted: Tensor
     residuals: Tensor
+    predicted_mean: Tensor
+    predicted_std: Tensor
 
 
 @dataclass
@@ -112,7 +114,7 @@ class Sweep(Observer):
         if k + 1 in self._block_starts:
             self.kept[k + 1] = Particles(state["x"], state["log_weights"])
 
-    def _predictions(self, place: int) -> tuple[Tensor, Tensor]:
+    def _predictions(self, place: int) -> tuple[Tensor, ...]:
         observation, y = self.model.evidence.observed, self.model.data[:, place, None]
         (g, draws), noise = (
             self._forecast.measured(place),
@@ -123,7 +125,9 @@ class Sweep(Observer):
             tolerance = torch.where(noise == 0, _ROUNDINGS * observation.rounding(y), 0)
         # Resampled paths come in order, so the first of them would be no fair sample.
         shown = uniform((draws.shape[1],), y, self.generator).argsort()[:PREDICTED]
-        return draws[:, shown], quantile_residuals(y, draws, g, noise, tolerance, self.generator)
+        residuals = quantile_residuals(y, draws, g, noise, tolerance, self.generator)
+        x = self._forecast.x.unflatten(0, (len(y), -1))
+        return draws[:, shown], residuals, x.mean(1), x.std(1)
 
     def _filtered(
         self, place: int, particles: Particles, twist: Tensor | None

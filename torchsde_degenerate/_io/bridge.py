@@ -109,7 +109,7 @@ def moved(model: Model, wanted: Tensor) -> Model:
     with model.chain.context.holding():
         (config, tensors), code = _pack(model), model.code()
     for name, tensor in tensors.items():
-        if name.startswith(("x0", "network.", "scorer.")) and tensor.is_floating_point():
+        if name.startswith(("x0", "network.", "scorer.", "per_event.")) and tensor.is_floating_point():
             tensors[name] = tensor.to(
                 wanted if name.startswith(("network.layers.", "network.channels.", "network.own.")) else like
             )

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._base.naming import named_tensors
 from .._conditions.study import code_owners
 from .._sde.context import Table
+from .context import pack_labels
 from .folder import Part
 
 # Their keys, and the fields of `Estimate` that they fill.
@@ -18,7 +19,8 @@ _SETTINGS = {"converged": "converged", "notes": "notes", "num_data": "num_data"}
 _SETTINGS |= {"num_free": "_num_free", "is_batch": "_is_batch"}
 _TENSORS = {"cov": "cov", "bounds": "_bounds", "y": "_y"}
 _NUMBERS = "log_likelihood", "grid_error", "log_evidence", "ess"  # As tensors, since JSON has no NaN.
-_BY_NAME = "values", "std_errors", "draws", "effects"
+_BY_NAME = {key: key for key in ("values", "std_errors", "draws", "effects")}
+_BY_NAME |= {"profiles": "_profiles", "effect_sds": "_effect_sds"}
 
 
 def write(fields: Mapping[str, Any]) -> Part:
@@ -28,7 +30,9 @@ def write(fields: Mapping[str, Any]) -> Part:
     tensors = {key: fields[field] for key, field in _TENSORS.items()}
     for key in (key for key in _NUMBERS if fields[key] is not None):
         tensors[key] = torch.tensor(fields[key], dtype=torch.float64, device="cpu")
-    for key, tables in ({key: fields[key] for key in _BY_NAME} | {"profiles": fields["_profiles"]}).items():
+    config["subjects"] = pack_labels(fields["_subjects"])
+    for key, field in _BY_NAME.items():
+        tables = fields[field]
         config[key] = None if tables is None else list(tables)
         tensors |= {f"{key}.{j}": table for j, table in enumerate((tables or {}).values())}
     return config, tensors
@@ -45,7 +49,8 @@ def read(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, 
     fields = {field: config[key] for key, field in _SETTINGS.items()}
     fields |= {field: tensors[key] for key, field in _TENSORS.items()}
     fields |= {key: float(tensors[key]) for key in _NUMBERS if key in tensors}
-    return fields | {key: by_name(key) for key in _BY_NAME} | {"_profiles": by_name("profiles")}
+    fields["_subjects"] = config.get("subjects", ())
+    return fields | {field: by_name(key) for key, field in _BY_NAME.items() if key in config}
 
 
 def pinned(values: Mapping[str, Tensor], code: Mapping[str, Any]) -> Table:

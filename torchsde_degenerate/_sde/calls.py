@@ -19,7 +19,8 @@ from .._compile.kernels import Spec
 from .._compile.session import may_compile, present
 from .._compile.tracer import places, storage
 from .._compile.trees import Grouped, Leaf, flatten, rebuild
-from .context import Context, Effects, at_time
+from .context import Context, at_time
+from .effects import Effects
 
 _FEW_OPERATIONS = 12  # Torch runs so many in the time that it takes to call the machine.
 

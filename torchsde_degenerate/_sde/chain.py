@@ -27,7 +27,7 @@ from .._compile.state import State
 from .._compile.trees import Grouped, row_of
 from .calls import Call, side_by_side
 from .context import Context
-from .dynamics import Dynamics, scale_noise
+from .dynamics import Dynamics, mentions_time, scale_noise
 from .grid import Grid
 from .noise import Product, Sigma
 from .start import Start
@@ -36,7 +36,7 @@ from .transitions import Step, Transition
 START = -1  # The step that draws X_0.
 _INSIDE, _MOST_INSIDE = 1e-4, 0.01  # Of a step: how far within it its ends are, in case the SDE jumps there.
 
-Change = Callable[[Tensor, Tensor], Tensor]
+Change = Callable[..., Tensor]
 Move = Transition | Start
 
 
@@ -124,10 +124,12 @@ class Chain:
         return Step(
             call(partial(self._coefficients, keeps), "coefficients", keeps, self.grid.subjects > 1),
             call(self._skew, "skew") if skews else None,
-            call(self._changed, "interventions", id(self.change)) if changes else None,
+            call(self._changed, "interventions", id(self.change), *self.context.by_event)
+            if changes
+            else None,
             Grouped(stages.lengths, subjects),
             Grouped(stages.times if changes or dynamics.reads_time else stages.times[:1, :1], subjects),
-            Grouped(stages.changes, subjects) if changes else None,
+            tuple(tuple(Grouped(one, subjects) for one in turn) for turn in self._events) if changes else (),
             self.hs,
             dynamics.size,
             dynamics.diagonal,
@@ -198,8 +200,10 @@ class Chain:
         for t in every if times is None else times:
             b, sigma = guarded(partial(dynamics.given, t), x, self._safe)[0]
             results += [b, sigma.values()]
-        for t in self._stages.times[self._stages.changes][:, 0].unique() if times is None else ():
-            results += guarded(partial(self._changed, times=t[None]), x, self._safe)[0]
+        if times is None and self.change is not None:
+            due = self._stages.times[self._stages.changes][:, 0].unique()
+            for t in due if mentions_time(self.change) else due[:1]:
+                results += guarded(partial(self._changed_by_any, t), x, self._safe)[0]
         return [torch.cat([one.flatten() for one in results])]
 
     @property
@@ -248,10 +252,20 @@ class Chain:
             self.grid.steps.scheme.skew(self.dynamics, times.unbind(), lengths[:, 1:2].to(mean), mean, noise)
         ]
 
-    def _changed(self, x: Tensor, times: Tensor) -> list[Tensor]:
-        """Coordinates that the intervention leaves alone keep their digits."""
-        before = self.dynamics.shown(x)
-        after = before if self.change is None else self.change(times[0], before.clone())
+    def _changed_by_any(self, t: Tensor, x: Tensor) -> list[Tensor]:
+        """Each row takes the values of another event."""
+        tables = [one.flatten(0, 1) for one in self.context.by_event.values()]
+        rows = torch.arange(len(x), device=x.device)
+        return self._changed(x, *(one[rows * len(one) // len(x)] for one in tables), t[None])
+
+    def _changed(self, x: Tensor, *rest: Tensor) -> list[Tensor]:
+        """Given the events' values and the times. Coordinates that it leaves alone keep their digits."""
+        before, (*values, times) = self.dynamics.shown(x), rest
+        named = {
+            name: one.expand(len(x), *one.shape[1:]).clone()
+            for name, one in zip(self.context.by_event, values)
+        }
+        after = before if self.change is None else self.change(times[0], before.clone(), **named)
         check_shape(after, "The result of the interventions' change(t, x)", before.shape)
         return [torch.where((after == before).flatten(1), x, after.flatten(1).to(x))]
 
@@ -264,6 +278,22 @@ class Chain:
     @property
     def _safe(self) -> Tensor:
         return self.start.example.flatten(1)
+
+    @property
+    def _events(self) -> list[list[Tensor]]:
+        """As a `Step` has them, for all subjects."""
+        if "events" not in self._shared:
+            with torch.inference_mode(False):
+                events = self.grid.events[:-1].to(self.dynamics.like.device)
+                rows, tables = (
+                    torch.arange(events.shape[1], device=events.device),
+                    self.context.by_event.values(),
+                )
+                self._shared["events"] = [
+                    [turn >= 0, *(one[rows % len(one), turn.clamp_min(0)] for one in tables)]
+                    for turn in events.unbind(2)
+                ]
+        return self._shared["events"]
 
     @property
     def _stages(self) -> _Stages:

@@ -18,13 +18,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributions import Transform, biject_to, constraints
 
 from .._base.guarding import guarded
-from .._base.linalg import by_row, for_rows
+from .._base.linalg import by_row
 from .._base.substitution import Substitution, changed
 from .._compile.code import Function
 from .._compile.trees import Grouped
+from .effects import Effect, Effects
 
 Probe = Callable[[], Sequence[Tensor]]
 
@@ -37,43 +37,6 @@ class Table(NamedTuple):
 
     tensors: Sequence[Tensor] = ()
     values: Sequence[Tensor] = ()
-
-
-class Effect(NamedTuple):
-    """A random effect: on its unconstrained scale, each subject's `tensor` is moved by `sd` z, z ~ N(0, I).
-
-    z is a part of the chain's state that never moves, so guides steer it and weights integrate it out.
-    """
-
-    name: str
-    tensor: Tensor
-    sd: Tensor
-    low: float = -math.inf
-    high: float = math.inf
-
-
-class Effects(NamedTuple):
-    """By group, the mean and the sd of each random effect. `bounds` has each one's `low` and `high`."""
-
-    means: tuple[Grouped, ...]
-    sds: tuple[Grouped, ...]
-    bounds: tuple[tuple[float, float], ...]
-
-    def values(self, z: Tensor, groups: Tensor | None) -> list[Tensor]:
-        """For each effect, its tensor `(N, *shape)` in the rows with that `z`."""
-        values, sizes = [], [one.values[0].numel() for one in self.means]
-        for means, sds, bounds, own in zip(self.means, self.sds, self.bounds, z.split(sizes, 1)):
-            mean, sd = (for_rows(one.of(groups), z).to(z) for one in (means, sds))
-            transform = _transform(*bounds)
-            moved = transform.inv(mean) + sd * own.reshape(len(z), *mean.shape[1:])
-            values.append(transform(moved).to(means.values.dtype))
-        return values
-
-
-def _transform(low: float, high: float) -> Transform:
-    if low == -math.inf:
-        return biject_to(constraints.real if high == math.inf else constraints.less_than(high))
-    return biject_to(constraints.greater_than(low) if high == math.inf else constraints.interval(low, high))
 
 
 class Dependence(NamedTuple):
@@ -92,6 +55,7 @@ class Context:
     by_subject: Covariates, under the `names` that the user gave.
     by_point: The values of θ that are being tried.
     by_datum: Covariates `(subjects or 1, M, ...)` of each datum. `places` are those of the `Grid`.
+    by_event: The values `(subjects or 1, I, ...)` that each intervention has of its own.
     pinned: Values that hold for all groups, in place of the tensors' own. Its tables have no axis of rows.
     """
 
@@ -102,6 +66,7 @@ class Context:
     by_subject: Table = Table()
     by_point: Table = Table()
     by_datum: Mapping[str, Tensor] = field(default_factory=dict)
+    by_event: Mapping[str, Tensor] = field(default_factory=dict)
     places: Tensor | None = None
     effects: Sequence[Effect] = ()
     pinned: Table = Table()
@@ -209,11 +174,7 @@ class Context:
 
     def effect_tables(self) -> Effects:
         tabled = {id(tensor): table for tensor, table in self.tables()}
-        means, sds = (
-            tuple(tabled.get(id(one), Grouped(one.detach()[None])) for one in tensors)
-            for tensors in zip(*((effect.tensor, effect.sd) for effect in self.effects))
-        )
-        return Effects(means, sds, tuple((effect.low, effect.high) for effect in self.effects))
+        return Effects.of(self.effects, lambda one: tabled.get(id(one), Grouped(one[None])))
 
     def call(
         self,
@@ -400,7 +361,12 @@ def _mapped(function: Function, table: Table, blocks: Sequence[Tensor], randomne
     def one(values: Sequence[Tensor], *block: Tensor) -> Sequence[Tensor]:
         return _with_verdicts(function, Table(table.tensors, values), block)
 
-    results = torch.vmap(one, randomness=randomness)(list(table.values), *blocks)
+    # torch warns where it maps an operation by a loop, but the user did not ask for vmap.
+    torch._C._functorch._set_vmap_fallback_warning_enabled(False)  # type: ignore[attr-defined]
+    try:
+        results = torch.vmap(one, randomness=randomness)(list(table.values), *blocks)
+    finally:
+        torch._C._functorch._set_vmap_fallback_warning_enabled(True)  # type: ignore[attr-defined]
     return [
         one[0]
         if one.shape[1] == 1 and (len(one) == 1 or one.stride(0) == 0)

@@ -57,7 +57,7 @@ class Dynamics:
         check_choice(getattr(sde, "noise_type", None), "sde.noise_type", _NOISE_TYPES)
         check_choice(getattr(sde, "sde_type", None), "sde.sde_type", ("ito", "stratonovich"))
         self.sde, self.names, self.methods = sde, dict(names or {}), _find_methods(sde, names or {})
-        self._mentions_time = any(_mentions_time(one) for name, one in self.methods.items() if name != "h")
+        self._mentions_time = any(mentions_time(one) for name, one in self.methods.items() if name != "h")
         self._is_joint = "f_and_g" in self.methods or "f_and_g_prod" in self.methods
         if hasattr(sde, "check_grid"):  # An SDE that stands for a discrete chain has only one.
             sde.check_grid(ts)
@@ -288,7 +288,7 @@ class Dynamics:
         return total / (4 * delta)
 
 
-def _mentions_time(method: Callable[..., Any]) -> bool:
+def mentions_time(method: Callable[..., Any]) -> bool:
     """A plain function that never names its first argument cannot read it, whatever else it does."""
     if not inspect.isfunction(function := getattr(method, "__func__", method)):
         return True

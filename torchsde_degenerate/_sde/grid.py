@@ -59,7 +59,8 @@ class Grid:
         nodes: Those at which any subject is observed.
         rows: `(S, M)`: for each time in `at`, its place in `nodes`, or −1.
         places: `(S, nodes)`: for each of `nodes`, its place in `at`, or 0.
-        changes: `(K + 1, S)`: whether an intervention follows each grid point.
+        events: `(K + 1, S, R)`: the places in `interventions` of those that follow each grid point, then −1.
+        changes: `(K + 1, S)`: whether there is any.
     """
 
     def __init__(
@@ -102,8 +103,11 @@ class Grid:
 
         last = torch.searchsorted(times, acts.nan_to_num(-math.inf), right=True) - 1
         whose, which = (last >= 0).nonzero().unbind(1)
-        self.changes = torch.zeros_like(self.drift_clock, dtype=torch.bool)
-        self.changes[points[places[whose, last[whose, which]]], whose] = True
+        acts = acts.nan_to_num(math.inf)
+        turns = which - torch.searchsorted(acts, acts)[whose, which]
+        self.events = which.new_full((*self.drift_clock.shape, max(turns.tolist(), default=0) + 1), -1)
+        self.events[points[places[whose, last[whose, which]]], whose, turns] = which
+        self.changes = self.events[..., 0] >= 0
 
     @property
     def subjects(self) -> int:

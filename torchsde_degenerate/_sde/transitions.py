@@ -65,7 +65,7 @@ class Step:
         lengths: For how long each subject has drift, the root of how long it has noise, their shares of the
             common step `h`, and the difference for Itô's correction.
         times: As a scheme takes them.
-        is_due: Which subjects begin the step with the intervention `change`.
+        events: For each turn of `change` that begins the step: which subjects have it, then its values.
     """
 
     coefficients: Call
@@ -73,7 +73,7 @@ class Step:
     change: Call | None
     lengths: Grouped
     times: Grouped
-    is_due: Grouped | None
+    events: tuple[tuple[Grouped, ...], ...]
     h: Tensor
     size: int
     is_diagonal: bool
@@ -81,16 +81,21 @@ class Step:
     def at(self, x: Tensor, groups: Tensor | None) -> tuple[Tensor, Sigma]:
         """b and σ. Where the SDE raises an error, b is NaN, so that the path counts as blown up."""
         before, z = x.tensor_split([self.size], 1)
-        states = before
-        if self.change is not None and self.is_due is not None:
-            (changed,) = self.change(before, groups=groups, z=z, times=self.times)
-            states = torch.where(for_rows(self.is_due.of(groups), x)[:, None], changed, before)
+        states = self.changed(before, z, groups)
         b, g = self.coefficients(states, self.lengths, groups=groups, z=z, times=self.times)
         b = b.expand_as(states) if states is before else b + (states - before) / for_rows(self.h, x).to(x)
         sigma = g if isinstance(g, Sigma) else Diagonal(g) if self.is_diagonal else Dense(g)
         if effects := z.shape[1]:
             return pad(b, (0, effects)), Dense(pad(sigma.matrix(), (0, 0, 0, effects)))
         return b, sigma
+
+    def changed(self, states: Tensor, z: Tensor, groups: Tensor | None) -> Tensor:
+        """The SDE's states after the interventions that begin the step."""
+        for is_due, *values in self.events:
+            assert self.change is not None
+            (after,) = self.change(states, *values, groups=groups, z=z, times=self.times)
+            states = torch.where(for_rows(is_due.of(groups), states)[:, None], after, states)
+        return states
 
     def transition(self, x: Tensor, groups: Tensor | None = None) -> Transition:
         return self.made(x, *self.at(x, groups), groups)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,11 +12,12 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .._base.inputs import as_grid
+from .._base.inputs import as_data, as_grid
 from .._base.limits import paths_within_budget
 from .._base.random import make_generator, systematic
 from .._conditions.evidence import Evidence
-from .._conditions.labels import columns, is_listed
+from .._conditions.interventions import EVENTS, Interventions
+from .._conditions.labels import columns, entries, is_listed
 from .._conditions.measurement import NOISE
 from .._conditions.observation import Observation
 from .._conditions.study import Study
@@ -103,9 +105,18 @@ def _aimed_again(model: Model) -> Model:
 
 
 def restudied(
-    model: Model, y: Any, at: Any, per_subject: Any, per_datum: Any, interventions: Any
+    model: Model,
+    y: Any,
+    at: Any,
+    per_subject: Any,
+    per_datum: Any,
+    interventions: Any,
+    is_design: bool = False,
 ) -> tuple[Model, bool]:
-    """For other subjects, and whether their y is a batch. What is `None` stays, if it can."""
+    """For other subjects, and whether their y is a batch. What is `None` stays, if it can.
+
+    A design has no data, and may go on after the model's last time.
+    """
     old, base, observation = model.chain.grid, model.chain.context, model.evidence.observation
     if old.at is None or observation is None or model.evidence.route is not None:
         raise ValueError(
@@ -113,13 +124,15 @@ def restudied(
         )
     per_subject = None if per_subject is None else columns(per_subject, "per_subject")
     per_datum = None if per_datum is None else columns(per_datum, "per_datum")
+    keeps_subjects = is_design and per_subject is None and not is_listed(at)
     if at is not None:
         noise = torch.as_tensor(observation.noise_std)
         is_by_time = noise.ndim == 2 or (noise.numel() > 1 and observation.k == 1)
         needs_noise = is_by_time and not (noise == noise[:1]).all()
-        needed = {"y": y is None, "interventions": interventions is None and old.has_own_interventions}
+        needed = {"y": y is None and not is_design}
+        needed["interventions"] = interventions is None and old.has_own_interventions and not keeps_subjects
         for argument, given, names in (
-            ("per_subject", per_subject, base.names),
+            ("per_subject", per_subject, () if keeps_subjects else base.names),
             ("per_datum", per_datum, [*base.by_datum, *[NOISE] * needs_noise]),
         ):
             needed |= {f"{argument}={{{name!r}: ...}}": given is None or name not in given for name in names}
@@ -131,31 +144,49 @@ def restudied(
         observation.noise_std = noise[0] if is_by_time else observation.noise_std
     elif per_subject is not None and (missing := [name for name in base.names if name not in per_subject]):
         raise ValueError(f"per_subject must give {missing} too, as it did when the bridge was fitted.")
-    if interventions is not None and model.chain.change is None:
-        raise ValueError("This bridge was fitted with no interventions, so it takes no times for them.")
+    acts = Interventions.instead_of(model.chain.change, interventions)
     keeps_times = interventions is None and old.has_own_interventions
-    are_same = at is None and (y is None or per_subject is None or len(old.at) > 1 or keeps_times)
-    known = base.labels if are_same and base.size > 1 else None
+    has_old_data = y is None and not is_design
+    are_same = at is None and (has_old_data or per_subject is None or len(old.at) > 1 or keeps_times)
+    known = base.labels if (are_same or keeps_subjects) and base.size > 1 else None
+    if keeps_subjects and not (base.names or keeps_times) and acts.times is not None and at is not None:
+        known = None if is_listed(acts.times) else known  # Nothing ties the design to the old subjects.
     if at is not None and len(old.at) > 1 and isinstance(at, list | tuple) and is_listed(at):
         known = range(len(at))  # Even if each has one time.
     if interventions is None and old.interventions is not None:
-        interventions = Times(old.interventions, base.labels if keeps_times else None)
-    y = old.gathered(model.data) if y is None else y
+        acts = acts._replace(times=Times(old.interventions, base.labels if keeps_times else None))
+    y = old.gathered(model.data) if has_old_data else y
     at = Times(old.at, base.labels if len(old.at) > 1 else None) if at is None else at
-    study = Study.read(old.requested, at, y, per_subject, per_datum, interventions, known=known)
-    context = study.context(base, model.owners(), model.dynamics.like)
+    ts = old.requested
+    if is_design and not old.steps.are_given:
+        last = max(_latest(one) for one in (ts, at, acts.times))
+        ts = torch.cat([ts, ts.new_tensor([last])]).unique()
+    study = Study.read(ts, at, y, per_subject, per_datum, acts, known=known)
+    if acts.change is not model.chain.change:
+        base = replace(base, dependences={})
+    context = study.context(base, model.owners() | {EVENTS: acts.change}, model.dynamics.like)
     context = (
         context if per_datum is None else replace(context, by_datum={**base.by_datum, **context.by_datum})
     )
-    chain, steps = model.chain.within(context), old.steps
-    if per_subject is not None:
-        steps = with_breaks(steps, chain.regridded, old.requested, study.at.values)
+    chain, steps = replace(model.chain.within(context), change=acts.change), old.steps
+    if per_subject is not None or is_design:
+        steps = with_breaks(steps, chain.regridded, ts, study.at.values)
     chain = chain.regridded(
-        Grid(old.requested, study.at.values, steps, study.interventions and study.interventions.values)
+        Grid(ts, study.at.values, steps, study.interventions and study.interventions.values)
     )
     evidence = _on(chain, replace(model.evidence, observation=observation))
-    y, is_batch = read_y(evidence, study.y)
+    y = study.y.new_full((*study.y.shape[:-1], observation.k), math.nan) if is_design else study.y
+    y, is_batch = read_y(evidence, y)
     return replace(model.steered(chain=chain), evidence=evidence, y=y, grid_error=None), is_batch
+
+
+def _latest(times: Any) -> float:
+    """Of times in any of their forms."""
+    if times is None or isinstance(times, Times):
+        return -math.inf
+    parts = entries(times, "times").parts if is_listed(times) else [times]
+    values = torch.cat([as_data(one, "times").flatten().double().cpu() for one in parts])
+    return max(values[values.isfinite()].tolist(), default=-math.inf)
 
 
 def _on(chain: Chain, evidence: Evidence) -> Evidence:

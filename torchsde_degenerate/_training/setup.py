@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,22 +16,26 @@ from .._base.inputs import as_conditions, as_data, as_grid, check_choice
 from .._base.limits import LARGEST_STATE
 from .._base.naming import keywords
 from .._base.random import draw_seed, quick_normal, seeded
-from .._base.substitution import changed
+from .._base.substitution import changed, tensors_in
+from .._compile.tracer import storage
 from .._conditions.data import as_series, with_error_bars
+from .._conditions.effects import read_effects
 from .._conditions.evidence import Evidence
+from .._conditions.interventions import FIXED_TIMES, Interventions, read_values
 from .._conditions.labels import entries, is_listed
 from .._conditions.measurement import NOISE, Likelihoods, as_noise
 from .._conditions.observation import Observation, Pool, call_observe
 from .._conditions.route import Route, make_route
 from .._conditions.rows import check_pairing
-from .._conditions.study import Study, code_owners, read_data
-from .._conditions.subjects import Times, are_own_times, column_labels, read_times
+from .._conditions.study import Study, code_owners, read_data, with_events
+from .._conditions.subjects import Times, are_own_times, column_labels, find_tensor, read_times
 from .._proposals.control import Control
 from .._proposals.forecast_fit import GUIDE_PATHS, fit_forecast
 from .._proposals.model import DEFENSIVE, Model
 from .._proposals.network import standardised
 from .._sde.chain import Chain
-from .._sde.context import Context, Effect, Table
+from .._sde.context import Context, Table
+from .._sde.effects import Effect
 from .._sde.first_steps import first_steps
 from .._sde.grid import Grid, Steps
 from .._sde.modes import few_threads, simulating
@@ -95,7 +98,7 @@ class Problem:
             raise ValueError("With at=, reach= or stay=, the bridge is fitted to given data. Pass y.")
         if (self.per_subject is not None or self.per_datum is not None) and (self.at is None or has_route):
             raise ValueError("per_subject and per_datum describe a series: pass at=, and no reach= or stay=.")
-        ts, study, (times, change) = as_grid(self.ts), self._study, self._interventions
+        ts, study, (times, change, values) = as_grid(self.ts), self._study, self._interventions
         if study is not None:
             at, acts = study.at.values, study.interventions
         elif are_own_times(times, None):
@@ -104,7 +107,12 @@ class Problem:
             at, acts = None, None if times is None else read_times(ts, times, "interventions")
         with changed(*self.pinned):
             start = Start(self.x0, self.sde, context=Context(effects=self.effects, pinned=self.pinned))
-            start = start if study is None else start.within(self._context(study, start))
+            if study is not None:
+                start = start.within(study.context(start.context, self._owners(start), start.example))
+            elif acts is not None:
+                start = start.within(
+                    with_events(start.context, read_values(values, acts, times), start.example)
+                )
             chain_on = partial(Chain.on, sde=self.sde, start=start, names=self.names)
             grid = Grid(ts, at, self.steps or self._steps(chain_on, ts, at), acts and acts.values)
             return chain_on(grid, change=change), grid.nodes
@@ -115,25 +123,14 @@ class Problem:
         if self.at is None:
             return None
         noise = self._noises[1] if self.noise_std is self._noises[0] else self.noise_std
-        given = self.at, self.y, self.per_subject, self.per_datum, self._interventions[0], noise
+        given = self.at, self.y, self.per_subject, self.per_datum, self.interventions, noise
         if self._reading is None or any(new is not old for new, old in zip(given, self._reading[0])):
-            self._reading = given, Study.read(as_grid(self.ts), *given)
+            self._reading = given, Study.read(as_grid(self.ts), *given[:4], self._interventions, noise)
         return self._reading[1]
 
     @property
-    def _interventions(self) -> tuple[Any, Any]:
-        if (pair := self.interventions) is None:
-            return None, None
-        if not isinstance(pair, tuple | list) or len(pair) != 2 or not callable(pair[1]):
-            raise TypeError(
-                "interventions must be a pair (times, change), where change(t, x) gives the new states; got "
-                f"{pair!r:.80}."
-            )
-        try:
-            inspect.signature(pair[1]).bind(0, 0)
-        except TypeError as error:
-            raise TypeError(f"The change in interventions must take (t, x): {error}.") from error
-        return pair[0], pair[1]
+    def _interventions(self) -> Interventions:
+        return Interventions.of(self.interventions)
 
     @property
     def _has_error_bars(self) -> bool:
@@ -145,11 +142,34 @@ class Problem:
         noise = 0.0 if self._has_error_bars else self.noise_std
         return noise if isinstance(noise, Tensor) else as_data(noise, "noise_std")
 
-    def _context(self, study: Study, start: Start) -> Context:
-        owners = code_owners(
-            self.sde, self.observe, self.likelihood, self._noise, start.x0, self._interventions[1]
+    def _owners(self, start: Start) -> dict[str, Any]:
+        return code_owners(
+            self.sde, self.observe, self.likelihood, self._noise, start.x0, self._interventions.change
         )
-        return study.context(start.context, owners, start.example)
+
+    def with_effects(
+        self, given: Any, named: Mapping[str, Tensor] | None = None, supports: Mapping[str, Any] | None = None
+    ) -> Problem:
+        """With the user's `random_effects`, among the model's tensors or those that are `named`."""
+        start, study = Start(self.x0, self.sde), self._study
+        if study is None:
+            raise ValueError("random_effects describe a series: pass at=.")
+        owners, named = self._owners(start), named or {}
+        covariates = study.context(start.context, owners, start.example).by_subject.tensors
+
+        def find(name: str) -> Tensor:
+            return named[name] if name in named else find_tensor(name, owners, "random_effects")
+
+        effects = read_effects(given, find, covariates, self._noise, supports or {})
+        if any(
+            storage(one) == storage(effect.tensor)
+            for one in tensors_in(self._interventions.times)
+            for effect in effects
+        ):
+            raise ValueError(FIXED_TIMES)
+        # A start that was given as numbers has become a tensor, which an effect may name.
+        x0 = start.x0 if any(effect.tensor is start.x0 for effect in effects) else self.x0
+        return replace(self, x0=x0, effects=effects)
 
     def _steps(self, chain_on: Callable[[Grid], Chain], ts: Tensor, at: Tensor | None) -> Steps:
         if self.method is not None:
