@@ -94,7 +94,9 @@ class Step:
         for is_due, *values in self.events:
             assert self.change is not None
             (after,) = self.change(states, *values, groups=groups, z=z, times=self.times)
-            states = torch.where(for_rows(is_due.of(groups), states)[:, None], after, states)
+            if len(states) % len(due := is_due.of(groups)):  # Trial states need not divide among the groups.
+                due = due[torch.arange(len(states), device=due.device) * len(due) // len(states)]
+            states = torch.where(for_rows(due, states)[:, None], after, states)
         return states
 
     def transition(self, x: Tensor, groups: Tensor | None = None) -> Transition:
