@@ -303,7 +303,9 @@ entry:
   br label %block
 block:
   %lane = phi i64 [%first, %entry], [%lane.next, %block.end]
-  %limit = phi i64 [%to, %entry], [%position, %block.end]
+  %found = phi i64 [%to, %entry], [%found.next, %block.end]
+  %after = add i64 %found, 1
+  %limit = call i64 @llvm.smin.i64(i64 %after, i64 %to)
   %left = sub i64 %last, %lane
   %count = call i64 @llvm.smin.i64(i64 %left, i64 {BLOCK})
   %padded = add i64 %count, {WIDTH - 1}
@@ -351,11 +353,12 @@ stage.end:
   %position.next = add i64 %position, 1
   br label %entries
 block.end:
+  %found.next = call i64 @llvm.smin.i64(i64 %position, i64 %found)
   %lane.next = add i64 %lane, {BLOCK}
   %more = icmp slt i64 %lane.next, %last
   br i1 %more, label %block, label %done
 done:
-  ret i64 %position
+  ret i64 %found.next
 }}
 declare i64 @llvm.smin.i64(i64, i64)"""
 
