@@ -83,8 +83,8 @@ def _report(faults: Faults, paths: int) -> None:
         return
     if faults.failed > max(_TOLERATED, _TOLERATED_SHARE * paths):
         raise ValueError(
-            f"The SDE raised an error on {faults.failed} of {paths} ordinary paths: {faults.error!r}. f and "
-            "g must be defined wherever a step can land."
+            f"The SDE raised an error on {faults.failed} of {paths} ordinary paths: {faults.error!r}. Its "
+            "functions must be defined wherever a step can land."
         ) from faults.error
     warnings.warn(f"The SDE raised {faults.error!r} on a few paths, which have weight zero.", stacklevel=2)
 

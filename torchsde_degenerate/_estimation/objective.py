@@ -16,6 +16,7 @@ from .._sde.grid import Steps
 from .._smc.weights import log_mean
 from .coordinates import Coordinates
 from .newton import Quadratic, jackknife
+from .noiseless import surface_type
 from .priors import Prior
 from .surface import Surface
 from .unknowns import Unknowns
@@ -59,7 +60,8 @@ class Objective:
         self.held = torch.full_like(coordinates.scales, math.nan)
         self.is_idle = ~self.held.isnan()
         self.steps = unknowns.steps
-        self.surface = Surface(unknowns, self.theta, self.steps, like=unknowns.model)
+        self._kind = surface_type(unknowns)
+        self.surface = self._kind(unknowns, self.theta, self.steps, like=unknowns.model)
         self.is_smooth = self.surface.is_smooth
         self.count, self.is_faithful = self.first_count, True
 
@@ -125,7 +127,9 @@ class Objective:
 
     def adapted(self, theta: Tensor) -> Surface:
         """A surface whose guides and defences are those that `fit` would take at `theta`."""
-        surface = Surface(self.unknowns, theta, self.steps, self.keeps_paths)
+        surface = (Surface if self.keeps_paths else self._kind)(
+            self.unknowns, theta, self.steps, self.keeps_paths
+        )
         surface.adapt()
         return surface
 
@@ -139,7 +143,7 @@ class Objective:
     def regrid(self, steps: Steps) -> None:
         """At the best values so far."""
         earlier, self.steps = self.surface, steps
-        self.surface = Surface(self.unknowns, self.theta, steps, self.keeps_paths, earlier.model)
+        self.surface = type(earlier)(self.unknowns, self.theta, steps, self.keeps_paths, earlier.model)
         self.surface.inherit(earlier)
 
     def halve(self) -> None:

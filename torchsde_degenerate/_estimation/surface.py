@@ -67,6 +67,7 @@ class Surface:
         elif unknowns.has_independent_intervals:
             problem = side_by_side(problem, unknowns.y)
         self.unknowns, self.model = unknowns, replace(set_up(problem, like), shares=Shares())
+        self.centre = centre
         self.error: Exception | None = None
         self.fault: Exception | None = None
         self._faults = 0

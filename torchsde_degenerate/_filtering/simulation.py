@@ -59,6 +59,7 @@ class Forecast:
         if not is_sound.all():
             shares, group = (~is_sound).double().mean(1).max(0)
             if shares > _MOST_LOST:
+                self.evidence.chain.check_changes()
                 raise ValueError(
                     f"{shares:.0%} of the SDE's own paths blow up, or leave the domain of observe or "
                     f"likelihood, before {self.evidence.datum_from(self.evidence.nodes[place], int(group))}."

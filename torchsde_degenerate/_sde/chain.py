@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._base.guarding import guarded
+from .._base.guarding import guarded, is_guarded
 from .._base.inputs import check_shape
 from .._base.linalg import by_row
 from .._base.random import normal
@@ -35,6 +35,7 @@ from .transitions import Step, Transition
 
 START = -1  # The step that draws X_0.
 _INSIDE, _MOST_INSIDE = 1e-4, 0.01  # Of a step: how far within it its ends are, in case the SDE jumps there.
+_CHECKED = 256  # Paths, on which the interventions are checked.
 
 Change = Callable[..., Tensor]
 Move = Transition | Start
@@ -105,7 +106,32 @@ class Chain:
 
     def transition(self, k: int, x: Tensor, groups: Tensor | None = None) -> Transition:
         step, groups = self.step(k), self._groups(groups, x)
+        if not is_guarded():  # The cause of lost paths is being sought.
+            self._check_change(k, x, groups)
         return step.made(x, *step.at(x, groups), groups, self.dynamics.hs[k])
+
+    def check_changes(self) -> None:
+        """Where the SDE's own paths are lost, raise if an intervention is the cause."""
+        generator, done = torch.Generator().manual_seed(0), 0
+        x = self.start.draw(self.context.size * max(1, _CHECKED // self.context.size), generator).double()
+        for k in np.flatnonzero(self.is_changed).tolist():
+            x, done = self.walked(x, range(done, k), generator), k
+            self._check_change(k, x)
+
+    def _check_change(self, k: int, x: Tensor, groups: Tensor | None = None) -> None:
+        """Raise if the interventions that begin step k make any of these states NaN or infinite."""
+        groups = self.context.blocks(groups, x)
+        after = self.step(k).changed(*self.dynamics.parted(x), groups)
+        is_sound = (x.square() < self.largest).all(1)  # The others are blowing up already.
+        if (is_lost := is_sound & ~after.isfinite().all(1)).any():
+            row, labels = int(is_lost.nonzero()[0]), self.context.labels
+            subject = int(self.context.subject_of(by_row(groups, x))[row])
+            raise ValueError(
+                "The interventions' change(t, x) gave NaN or infinity, or raised an error, at t = "
+                f"{self.grid.drift_clock[k, subject % self.grid.subjects]:.10g}"
+                f"{f' for subject {labels[subject]}' * (len(labels) > 1)}, where x = "
+                f"{x[row, : self.dynamics.size].tolist()!s:.80}. It must be defined wherever a path can be."
+            )
 
     def at(self, k: int, x: Tensor, groups: Tensor | None = None) -> tuple[Tensor, Sigma]:
         return self.step(k).at(x, groups)

@@ -71,6 +71,7 @@ def try_paths(chain: Chain, generator: torch.Generator, last_node: int | None = 
 def _explain_blow_up(chain: Chain, xs: Tensor) -> None:
     dynamics, xs = chain.dynamics, xs.to(chain.dynamics.like)
     is_sound = xs.isfinite().all(2)
+    chain.check_changes()
     try:
         for k in (is_sound[:-1] & ~is_sound[1:]).any(1).nonzero()[:, 0].tolist():
             dynamics.at(k, xs[k, is_sound[k], : chain.start.example.numel()])

@@ -1,0 +1,129 @@
+"""Where an SDE has no noise, a subject's likelihood is an integral over its random effects z alone.
+
+Newton's method finds the peak of the integrand. That gives Laplace's approximation, and a proposal for
+importance sampling (Pinheiro and Bates, 1995).
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._base.limits import MOST_PATHS
+from .._base.linalg import identity_like, matvec
+from .._compile.scan import Kernel, Scan
+from .._compile.state import State
+from .._conditions.term import Potential, Term
+from .._proposals.model import Model
+from .._sde.chain import START
+from .._sde.transitions import Step
+
+_WIDTH = 0.5  # Of a difference, in posterior sds.
+_SETTLED = 0.1  # A step, in those, after which the next would be about its square.
+_LONGEST = 2.0  # Of a step, in prior sds.
+_LEAST_CURVATURE = 0.25  # The prior's is one.
+_DEFENSIVE, _WIDER = 8, 2.0  # One pair of draws in so many is from Student's t, at that scale.
+_FURTHEST = 30.0  # In prior sds. The prior's density is zero there, and the model may be undefined.
+
+
+class Peaks(NamedTuple):
+    """For each group: the peak, a root of the covariance there, and Laplace's log likelihood."""
+
+    z: Tensor
+    root: Tensor
+    value: Tensor
+
+    @classmethod
+    def guess(cls, z: Tensor) -> Peaks:
+        root = _WIDTH * torch.diag_embed(torch.ones_like(z))
+        return cls(z, root, torch.full_like(z[:, 0], -math.inf))
+
+    def select(self, rows: Tensor) -> Peaks:
+        return Peaks(*(one[rows] for one in self))
+
+
+def log_joint(model: Model, rows: Tensor, z: Tensor) -> Tensor:
+    """log p(y | z) − |z|² / 2 for z `(R, N, m)`, in those `rows` of the model's groups."""
+    if len(rows) > 1 and len(rows) * z.shape[1] > MOST_PATHS:
+        return torch.cat([log_joint(model, *half) for half in zip(rows.chunk(2), z.chunk(2))])
+    model, flat = model.for_rows(model.data, rows), z.flatten(0, 1)
+    terms = [one for one in model.evidence.given(model.data).terms if isinstance(one, Term)]
+    stages = [Kernel(_flowed, steps, {"step": step}) for steps, step in model.chain.kinds()]
+    stages += [term.kernel(_scored) for term in terms]
+    state = State(len(flat), z.device, x=model.chain.start.next(flat), total=-0.5 * flat.square().sum(1))
+    steps = range(START, max((term.nodes[-1] for term in terms), default=0))
+    total = Scan(stages, state, steps, is_hot=True).run()["total"]
+    return total.nan_to_num(-math.inf, -math.inf, -math.inf).view(z.shape[:2])
+
+
+def climb(model: Model, rows: Tensor, start: Peaks, rounds: int) -> Peaks:
+    """Every group takes two rounds, so that the result is smooth in θ near the `start`'s own."""
+    z, root, identity = start.z.clone(), start.root.clone(), identity_like(start.root[0])
+    i, j = torch.triu_indices(*identity.shape, 1, device=z.device)
+    moves = _WIDTH * torch.cat([identity, identity[i] + identity[j]])
+    stencil, size = torch.cat([0 * moves[:1], moves, -moves]), len(identity)
+    step, heights = torch.zeros_like(z), torch.full_like(start.value, -math.inf)
+    values, active = heights.clone(), torch.arange(len(z), device=z.device)
+    for turn in range(rounds):
+        found = log_joint(model, rows[active], (z + step)[active, None] + stencil @ root[active].mT)
+        # The differences do not vanish at the very peak, so a small fall is no overshoot.
+        is_sound = found.isfinite().all(1) & (found[:, 0] > heights[active] - 1)
+        failed, own, found = active[~is_sound], active[is_sound], found[is_sound]
+        step[failed] /= 4
+        root[failed] /= 2
+        up, down = (found[:, 1:] - found[:, :1]).chunk(2, 1)
+        bends = -(up + down) / _WIDTH**2
+        information = torch.diag_embed(bends[:, :size])
+        information[:, i, j] = information[:, j, i] = (bends[:, size:] - bends[:, i] - bends[:, j]) / 2
+        inverse = torch.linalg.inv(root[own])
+        curvatures, axes = torch.linalg.eigh(inverse.mT @ information @ inverse)
+        curvatures = curvatures.abs().clamp(_LEAST_CURVATURE, 1 / torch.finfo(z.dtype).eps)
+        # The symmetric root is smooth in θ, whatever the signs and the order of the axes.
+        root[own] = (axes * curvatures.rsqrt()[:, None]) @ axes.mT
+        slope = matvec(root[own] @ inverse.mT, (up - down)[:, :size] / (2 * _WIDTH))
+        z[own], heights[own], move = (z + step)[own], found[:, 0], matvec(root[own], slope)
+        step[own] = move / (move.norm(dim=1, keepdim=True) / _LONGEST).clamp_min(1)
+        gains = slope.square().sum(1) / 2
+        values[own] = found[:, 0] + gains.clamp_max(1) - curvatures.log().sum(1) / 2
+        failed = failed[(heights[failed] > -math.inf) | (turn < 2)]  # Not if it is undefined all around.
+        if not len(active := torch.cat([failed, own[(gains > _SETTLED**2 / 2) | (turn == 0)]]).sort().values):
+            break
+    return Peaks(z + step, root, values)
+
+
+def standard_draws(levels: Tensor) -> tuple[Tensor, Tensor]:
+    """From `levels` `(..., pairs, m + 1)`: antithetic draws, and their log density plus m log √2π.
+
+    The first pairs are from Student's t with two degrees of freedom, whose tails keep the weights bounded.
+    """
+    pairs, size = levels.shape[-2], levels.shape[-1] - 1
+    wide, draws = math.ceil(pairs / _DEFENSIVE), torch.special.ndtri(levels[..., :size])
+    draws[..., :wide, :] *= _WIDER * (-levels[..., :wide, size:].log()).rsqrt()
+    power, share = draws.square().sum(-1), wide / pairs
+    heavy = (
+        math.lgamma(1 + size / 2) - size * math.log(_WIDER) - (1 + size / 2) * (power / 2 / _WIDER**2).log1p()
+    )
+    densities = torch.logaddexp(math.log(1 - share) - power / 2, math.log(share) + heavy)
+    return torch.cat([draws, -draws], -2), torch.cat([densities, densities], -1)
+
+
+def weighed(
+    model: Model, rows: Tensor, peaks: Peaks, draws: Tensor, densities: Tensor
+) -> tuple[Tensor, Tensor]:
+    """z `(R, N, m)` from such draws, and log weights whose mean weight is the likelihood."""
+    z = peaks.z[:, None] + draws @ peaks.root.mT
+    is_far = z.norm(dim=2) > peaks.z.norm(dim=1, keepdim=True) + _FURTHEST
+    z = torch.where(is_far[..., None], peaks.z[:, None], z)
+    log_weights = log_joint(model, rows, z) - densities + peaks.root.logdet()[:, None]
+    return z, log_weights.masked_fill(is_far, -math.inf)
+
+
+def _flowed(step: Step, x: Tensor) -> dict[str, Tensor]:
+    return {"x": step.transition(x).mean}
+
+
+def _scored(potential: Potential, x: Tensor, total: Tensor) -> dict[str, Tensor]:
+    return {"total": total + potential(x)}

@@ -1,0 +1,200 @@
+"""The likelihood of a study whose SDE has no noise, which needs no guide along its paths."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.limits import MOST_PATHS
+from .._base.random import make_generator, uniform
+from .._compile.tracer import storage
+from .._smc.weights import effective_size, log_mean, normalised
+from .cohorts import Cohort
+from .laplace import Peaks, climb, standard_draws, weighed
+from .mixture import sobol
+from .surface import Surface, subject_moments
+from .unknowns import Unknowns
+
+_MOST_EFFECTS = 8  # Newton's method takes their square in paths.
+_ROUNDS, _COLD_ROUNDS, _SETTLING = 4, 10, 30  # Of that method: from the anchors, from zero, and to move them.
+_LEAST_PAIRS = 4  # Of draws in a replicate.
+_PILOT_PAIRS, _EVEN = 64, 0.5  # And the effective share of those draws that shows a sound proposal.
+_STARTS, _SPREAD = 2, 1.5  # Pairs of climbs to other peaks for each effect, and their scale in prior sds.
+_APART, _NEGLIGIBLE = 3.0, math.log(1000)  # Such a peak is so many sds off, and at most so much lower.
+_CPU = torch.device("cpu")
+
+
+def surface_type(unknowns: Unknowns) -> type[Surface]:
+    """σ must be zero at every state, time and θ, and for every subject."""
+    model, effects = unknowns.model, unknowns.problem.effects
+    observation, dynamics = model.evidence.observed, model.dynamics
+    if not 0 < sum(one.tensor.numel() for one in effects) <= _MOST_EFFECTS:
+        return Surface
+    with model.running():
+        noise = observation.noise_at(torch.arange(len(model.evidence.nodes), device=model.data.device))
+        if model.chain.start.is_drawn or ((noise.transpose(0, 1) == 0) & ~model.data.isnan()).any():
+            return Surface
+        varied = [
+            *unknowns.parameters,
+            *model.chain.context.by_subject.tensors,
+            *(one.tensor for one in effects),
+        ]
+        places = {storage(one) for one in varied}
+        inputs = [0, 1, *(j for j, one in enumerate(dynamics.code.captured, 2) if storage(one) in places)]
+        is_constant = dynamics.degrees(inputs)[1] <= 0
+        is_zero = is_constant and not model.chain.at(0, observation.pool.states[:1])[1].values().any()
+    return Noiseless if is_zero else Surface
+
+
+class Noiseless(Surface):
+    """Integrates around one peak of each subject's effects.
+
+    Where `adapt` finds that this would miss some of their law, it is `_needs_paths`, as any other surface.
+    """
+
+    _peaks: Peaks | None = None
+    _needs_paths = False
+
+    def anchors(self) -> list[Any]:
+        return [*super().anchors(), self._peaks]
+
+    def restore(self, anchors: Sequence[Any]) -> None:
+        super().restore([one for one in anchors if isinstance(one, Cohort)])
+        self._anchor(next((one for one in anchors if isinstance(one, Peaks)), None))
+
+    def settle(self, theta: Tensor) -> None:
+        if self._needs_paths:
+            super().settle(theta)
+        try:
+            with self.running():
+                peaks = self._climbed(theta[None], self._peaks, _SETTLING)
+                if self._peaks is not None and not peaks.value.isfinite().all():
+                    peaks = self._climbed(theta[None], None, _SETTLING)
+                elif not peaks.value.isfinite().all():
+                    self._at(self._whole, theta[None]).chain.check_changes()
+            self._anchor(peaks if peaks.value.isfinite().all() else self._peaks)
+        except Exception as error:
+            self._record(error)
+
+    def inherit(self, other: Surface) -> None:
+        if isinstance(other, Noiseless):
+            self._peaks, self._needs_paths = other._peaks, other._needs_paths
+        if self._needs_paths:
+            super().inherit(other)
+
+    def adapt(self) -> None:
+        with self.running():
+            peaks, is_alone = self._highest()
+            log_weights = self._drawn(self.centre[None], peaks, _PILOT_PAIRS, 1, make_generator(0, _CPU))[1]
+        self._anchor(peaks)
+        self._needs_paths = not is_alone or not (effective_size(log_weights) > _EVEN * 2 * _PILOT_PAIRS).all()
+        if self._needs_paths:
+            super().adapt()
+
+    def allocate(self, variances: Tensor) -> float:
+        return super().allocate(variances) if self._needs_paths else 1.0
+
+    def simulate(self, thetas: Tensor, count: int, replicates: int, seed: int, is_common: bool) -> Tensor:
+        if self._needs_paths:
+            return super().simulate(thetas, count, replicates, seed, is_common)
+        pairs, subjects = max(_LEAST_PAIRS, count // 2), len(self.model.data)
+        independent = make_generator(seed, _CPU)
+
+        def work(thetas: Tensor) -> Tensor:
+            peaks = self._climbed(thetas, self._peaks, _ROUNDS if is_common and self._peaks else _COLD_ROUNDS)
+            if is_common and self._peaks:  # `approximate` is about to be asked for these.
+                self._known |= zip(((False, *one) for one in thetas.tolist()), self._totals(peaks).tolist())
+            generator = make_generator(seed, _CPU) if is_common else independent
+            at_once = max(1, 4 * MOST_PATHS // (subjects * pairs))
+            runs = [
+                self._drawn(thetas, peaks, pairs, len(some), generator, is_common)[1].view(
+                    len(thetas), subjects, len(some), -1
+                )
+                for some in torch.arange(replicates).split(at_once)
+            ]
+            return torch.cat([log_mean(one) for one in runs], 2).mT.cpu()
+
+        with self.running():
+            size = max(1, 4 * MOST_PATHS // (subjects * pairs * replicates))
+            return torch.cat(
+                [self._defined(work, some, (replicates, subjects)) for some in thetas.split(size)]
+            )
+
+    def _effects(self, thetas: Tensor, count: int, seed: int) -> dict[str, Tensor]:
+        if self._needs_paths:
+            return super()._effects(thetas, count, seed)
+        generator, found = make_generator(seed, _CPU), []
+        with self.running():
+            for part in self.cohorts:
+                peaks = self._climbed(thetas, self._peaks and self._peaks.select(part.rows), _SETTLING, part)
+                z, log_weights = self._drawn(thetas, peaks, count // 2, 1, generator, False, part)
+                shares = normalised(log_weights).unflatten(0, (len(thetas), -1)) / len(thetas)
+                tables = self._at(part, thetas).chain.context.effect_tables()
+                found.append(
+                    [subject_moments(shares, one).to(one) for one in tables.values(z.flatten(0, 1), None)]
+                )
+        return {one.name: torch.cat(own, 1) for one, own in zip(self.unknowns.problem.effects, zip(*found))}
+
+    def _approximate(self, thetas: Tensor, is_cold: bool) -> Tensor:
+        start = None if is_cold else self._peaks
+
+        def work(thetas: Tensor) -> Tensor:
+            return self._totals(self._climbed(thetas, start, _ROUNDS if start else _COLD_ROUNDS))
+
+        with self.running():
+            size = max(1, MOST_PATHS // len(self.model.data))
+            return torch.cat([self._defined(work, some, ()) for some in thetas.split(size)])
+
+    @property
+    def _whole(self) -> Cohort:
+        return Cohort(torch.arange(len(self.model.data), device=self.model.data.device), self.model, True)
+
+    def _anchor(self, peaks: Peaks | None) -> None:
+        self._known = self._known if peaks is self._peaks else {}
+        self._peaks = peaks
+
+    def _totals(self, peaks: Peaks) -> Tensor:
+        return peaks.value.view(-1, len(self.model.data)).sum(1).cpu()
+
+    def _climbed(self, thetas: Tensor, start: Peaks | None, rounds: int, part: Cohort | None = None) -> Peaks:
+        """For groups that are ordered by θ and then by subject."""
+        model = self._at(part or self._whole, thetas)
+        rows = torch.arange(len(model.data), device=model.data.device)
+        start = start or Peaks.guess(model.data.new_zeros(1, model.chain.context.effect_size))
+        return climb(model, rows, start.select(rows % len(start.z)), rounds)
+
+    def _drawn(
+        self,
+        thetas: Tensor,
+        peaks: Peaks,
+        pairs: int,
+        replicates: int,
+        generator: torch.Generator,
+        is_common: bool = False,
+        part: Cohort | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Each replicate of each subject shifts Sobol's points at random, which makes them independent."""
+        model, (groups, size) = self._at(part or self._whole, thetas), peaks.z.shape
+        points, copies = sobol(pairs, size + 1, generator), len(thetas) if is_common else 1
+        levels = (points + uniform((groups // copies, replicates, 1, size + 1), points, generator)) % 1
+        draws = standard_draws(levels.clamp(1e-12, 1 - 1e-12).to(peaks.z))
+        rows = torch.arange(groups, device=peaks.z.device)
+        return weighed(model, rows, peaks, *(one.flatten(1, 2)[rows % len(one)] for one in draws))
+
+    def _highest(self) -> tuple[Peaks, bool]:
+        """Each subject's peak at `centre`, and whether climbs from around the prior find no other of note."""
+        model, rows = self._at(self._whole, self.centre[None]), self._whole.rows
+        size = model.chain.context.effect_size
+        starts = _SPREAD * torch.special.ndtri(sobol(_STARTS * size, size, make_generator(0, _CPU)))
+        starts = torch.cat([0 * starts[:1], starts, -starts]).to(model.data)
+        guesses = Peaks.guess(starts.repeat(len(rows), 1))
+        found = climb(model, rows.repeat_interleave(len(starts)), guesses, _SETTLING)
+        values = found.value.view(len(rows), -1)
+        best = found.select(rows * len(starts) + values.argmax(1))
+        gaps = torch.linalg.solve(best.root, (found.z.view(len(rows), -1, size) - best.z[:, None]).mT)
+        is_rival = (gaps.norm(dim=1) > _APART) & (values > best.value[:, None] - _NEGLIGIBLE)
+        return best, not is_rival.any()
