@@ -84,7 +84,9 @@ class Step:
         states = before
         if self.change is not None and self.is_due is not None:
             (changed,) = self.change(before, groups=groups, z=z, times=self.times)
-            states = torch.where(for_rows(self.is_due.of(groups), x)[:, None], changed, before)
+            if len(x) % len(due := self.is_due.of(groups)):  # Trial states need not divide among the groups.
+                due = due[torch.arange(len(x), device=due.device) * len(due) // len(x)]
+            states = torch.where(for_rows(due, x)[:, None], changed, before)
         b, g = self.coefficients(states, self.lengths, groups=groups, z=z, times=self.times)
         b = b.expand_as(states) if states is before else b + (states - before) / for_rows(self.h, x).to(x)
         sigma = g if isinstance(g, Sigma) else Diagonal(g) if self.is_diagonal else Dense(g)
