@@ -9,6 +9,7 @@ import torch
 
 from benchmarks.random_problems.conditions import draw_endpoint, draw_path, draw_series
 from benchmarks.random_problems.continuous import line_of
+from benchmarks.random_problems.dosing import Dosed, Published
 from benchmarks.random_problems.estimates import Gradient, Maximum, Posterior
 from benchmarks.random_problems.grids import Unsuitable
 from benchmarks.random_problems.inputs import Driven
@@ -115,6 +116,8 @@ _CONTINUOUS = {
     "filter": filtering,
     "inputs": lambda rng: Maximum(Driven(rng)),
     "tables": Tables,
+    "doses": lambda rng: Maximum(Dosed(rng)),
+    "published": lambda rng: Published(Dosed(rng)),
 }
 FAMILIES = {
     **{name: partial(on_grid, name) for name in ("endpoint", "series", "path", "modes")},

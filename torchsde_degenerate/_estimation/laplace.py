@@ -20,6 +20,7 @@ from .._conditions.term import Potential, Term
 from .._proposals.model import Model
 from .._sde.chain import START
 from .._sde.transitions import Step
+from .._smc.weights import log_mean
 
 _WIDTH = 0.5  # Of a difference, in posterior sds.
 _SETTLED = 0.1  # A step, in those, after which the next would be about its square.
@@ -110,15 +111,27 @@ def standard_draws(levels: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat([draws, -draws], -2), torch.cat([densities, densities], -1)
 
 
-def weighed(
-    model: Model, rows: Tensor, peaks: Peaks, draws: Tensor, densities: Tensor
-) -> tuple[Tensor, Tensor]:
-    """z `(R, N, m)` from such draws, and log weights whose mean weight is the likelihood."""
-    z = peaks.z[:, None] + draws @ peaks.root.mT
-    is_far = z.norm(dim=2) > peaks.z.norm(dim=1, keepdim=True) + _FURTHEST
-    z = torch.where(is_far[..., None], peaks.z[:, None], z)
-    log_weights = log_joint(model, rows, z) - densities + peaks.root.logdet()[:, None]
-    return z, log_weights.masked_fill(is_far, -math.inf)
+class Draws(NamedTuple):
+    """For each group, z `(R, N, m)`, and log weights for the integrand and for a normal law at its peak."""
+
+    z: Tensor
+    log_weights: Tensor
+    normal: Tensor
+
+    @classmethod
+    def around(cls, peaks: Peaks, model: Model, draws: Tensor, densities: Tensor) -> Draws:
+        """From `standard_draws`."""
+        z, rows = peaks.z[:, None] + draws @ peaks.root.mT, torch.arange(len(draws), device=draws.device)
+        is_far = z.norm(dim=2) > peaks.z.norm(dim=1, keepdim=True) + _FURTHEST
+        z = torch.where(is_far[..., None], peaks.z[:, None], z)
+        log_weights = log_joint(model, rows, z) - densities + peaks.root.logdet()[:, None]
+        return cls(z, log_weights.masked_fill(is_far, -math.inf), -draws.square().sum(2) / 2 - densities)
+
+    def log_likelihoods(self, peaks: Peaks, replicates: int) -> Tensor:
+        """`(R, replicates)`. Laplace's integrand is a control variate, unless that is far too large."""
+        plain, normal = (log_mean(one.unflatten(1, (replicates, -1))) for one in self[1:])
+        change = -normal.expm1() * (peaks.value[:, None] - plain).exp()
+        return torch.where(change.abs() < 1 / 2, plain + change.log1p(), plain)
 
 
 def _flowed(step: Step, x: Tensor) -> dict[str, Tensor]:

@@ -12,9 +12,9 @@ from torch import Tensor
 from .._base.limits import MOST_PATHS
 from .._base.random import make_generator, uniform
 from .._compile.tracer import storage
-from .._smc.weights import effective_size, log_mean, normalised
+from .._smc.weights import effective_size, normalised
 from .cohorts import Cohort
-from .laplace import Peaks, climb, standard_draws, weighed
+from .laplace import Draws, Peaks, climb, standard_draws
 from .mixture import sobol
 from .surface import Surface, subject_moments
 from .unknowns import Unknowns
@@ -111,12 +111,12 @@ class Noiseless(Surface):
             generator = make_generator(seed, _CPU) if is_common else independent
             at_once = max(1, 4 * MOST_PATHS // (subjects * pairs))
             runs = [
-                self._drawn(thetas, peaks, pairs, len(some), generator, is_common)[1].view(
-                    len(thetas), subjects, len(some), -1
+                self._drawn(thetas, peaks, pairs, len(some), generator, is_common).log_likelihoods(
+                    peaks, len(some)
                 )
-                for some in torch.arange(replicates).split(at_once)
+                for some in torch.arange(replicates, device=_CPU).split(at_once)
             ]
-            return torch.cat([log_mean(one) for one in runs], 2).mT.cpu()
+            return torch.cat(runs, 1).view(len(thetas), subjects, -1).mT.cpu()
 
         with self.running():
             size = max(1, 4 * MOST_PATHS // (subjects * pairs * replicates))
@@ -131,7 +131,7 @@ class Noiseless(Surface):
         with self.running():
             for part in self.cohorts:
                 peaks = self._climbed(thetas, self._peaks and self._peaks.select(part.rows), _SETTLING, part)
-                z, log_weights = self._drawn(thetas, peaks, count // 2, 1, generator, False, part)
+                z, log_weights, _ = self._drawn(thetas, peaks, count // 2, 1, generator, False, part)
                 shares = normalised(log_weights).unflatten(0, (len(thetas), -1)) / len(thetas)
                 tables = self._at(part, thetas).chain.context.effect_tables()
                 found.append(
@@ -176,14 +176,14 @@ class Noiseless(Surface):
         generator: torch.Generator,
         is_common: bool = False,
         part: Cohort | None = None,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> Draws:
         """Each replicate of each subject shifts Sobol's points at random, which makes them independent."""
         model, (groups, size) = self._at(part or self._whole, thetas), peaks.z.shape
         points, copies = sobol(pairs, size + 1, generator), len(thetas) if is_common else 1
         levels = (points + uniform((groups // copies, replicates, 1, size + 1), points, generator)) % 1
         draws = standard_draws(levels.clamp(1e-12, 1 - 1e-12).to(peaks.z))
         rows = torch.arange(groups, device=peaks.z.device)
-        return weighed(model, rows, peaks, *(one.flatten(1, 2)[rows % len(one)] for one in draws))
+        return Draws.around(peaks, model, *(one.flatten(1, 2)[rows % len(one)] for one in draws))
 
     def _highest(self) -> tuple[Peaks, bool]:
         """Each subject's peak at `centre`, and whether climbs from around the prior find no other of note."""
