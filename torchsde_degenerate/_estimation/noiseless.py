@@ -46,7 +46,8 @@ def surface_type(unknowns: Unknowns) -> type[Surface]:
         places = {storage(one) for one in varied}
         inputs = [0, 1, *(j for j, one in enumerate(dynamics.code.captured, 2) if storage(one) in places)]
         is_constant = dynamics.degrees(inputs)[1] <= 0
-        is_zero = is_constant and not model.chain.at(0, observation.pool.states[:1])[1].values().any()
+        x = dynamics.parted(observation.pool.states[:1])[0]
+        is_zero = is_constant and not dynamics.diffusion(dynamics.times[0], x).values().any()
     return Noiseless if is_zero else Surface
 
 
