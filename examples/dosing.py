@@ -61,7 +61,7 @@ def forecasts(found, candidates):
     hours = np.arange(0, 240, 12)
     schedules = [np.select([hours == 0, hours < 60], [24, 3], dose) for dose in candidates]
     return found.bridge.regrid(np.append(np.arange(0, 241, 2), float(found.bridge.ts[-1]))).sample(
-        [[17.5, 15.2]] * len(candidates),
+        [[18.5, 21.0]] * len(candidates),
         2000,
         at=[[2, 58]] * len(candidates),
         per_subject={"weight": [1.2] * len(candidates), "apgar": [8] * len(candidates)},

@@ -35,6 +35,8 @@ SEEDS = {
     ("filter", None): [4, 5],
     ("inputs", None): [0, 10],
     ("tables", None): [2, 5, 7, 9],
+    ("doses", None): [1, 2],
+    ("published", None): [1],
 }
 # Each of these was once wrong or refused.
 HARD = {

@@ -41,7 +41,8 @@ class Times(NamedTuple):
         first = next((row for row, count in enumerate(counts) if count), 0)
         shape, rows = parts[first].shape[1:], []
         for label, count, own in zip(labels, counts, parts):
-            if len(own) != count and not is_padded and (len(own) != width or not own[count:].isnan().all()):
+            ends_blank = (len(own) == width or not count) and own[count:].isnan().all()
+            if len(own) != count and not is_padded and not ends_blank:
                 raise ValueError(
                     f"Subject {label} has {count} times in {self.name}, but {len(own)} rows in {name}."
                 )
