@@ -288,6 +288,13 @@ def report(
         _importance=importance,
         _subjects=unknowns.model.chain.context.subject_names,
     )
+    is_held = (objective.held.isfinite() & ~objective.is_idle).tolist()
+    for matrix in coordinates.matrices if found.converged else ():
+        if any(is_held[place - len(findings.theta)] for place in matrix.places):  # They end u, as they do θ.
+            found.notes.append(
+                f"The maximum is on the boundary where {', '.join(one.name for one in matrix.pairs)} make a "
+                "singular matrix, so fewer effects fit as well. The standard errors take that as known."
+            )
     if findings.summit is not None and found.converged:
         found._profile = partial(profile_intervals, objective, findings.summit)
     if importance is not None:

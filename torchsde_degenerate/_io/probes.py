@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import copy
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -63,7 +66,9 @@ def _nodes(K: int) -> list[int]:
 
 
 def _evaluate(model: Model, points: Tensors) -> Tensors:
-    dynamics, chain, guide = model.dynamics, model.chain, model.control.guide
+    grid = copy.copy(model.chain.grid)
+    grid.events = grid.events[..., :1]  # Release 0.3.0 applied only the first of those at one time.
+    dynamics, chain, guide = model.dynamics, replace(model.chain, grid=grid), model.control.guide
     observation, route = model.evidence.observation, model.evidence.route
     xs, noise, y = (points[f"probe.{name}"].double() for name in ("xs", "noise", "y"))
     steps = [min(k, dynamics.K - 1) for k in _nodes(dynamics.K)]

@@ -159,7 +159,7 @@ def restudied(
     at = Times(old.at, base.labels if len(old.at) > 1 else None) if at is None else at
     ts = old.requested
     if is_design and not old.steps.are_given:
-        last = max(_latest(one) for one in (ts, at, acts.times))
+        last = max(float(ts[-1]), _latest(at, "at"), _latest(acts.times, EVENTS))
         ts = torch.cat([ts, ts.new_tensor([last])]).unique()
     study = Study.read(ts, at, y, per_subject, per_datum, acts, known=known)
     if acts.change is not model.chain.change:
@@ -180,12 +180,12 @@ def restudied(
     return replace(model.steered(chain=chain), evidence=evidence, y=y, grid_error=None), is_batch
 
 
-def _latest(times: Any) -> float:
+def _latest(times: Any, name: str) -> float:
     """Of times in any of their forms."""
     if times is None or isinstance(times, Times):
         return -math.inf
-    parts = entries(times, "times").parts if is_listed(times) else [times]
-    values = torch.cat([as_data(one, "times").flatten().double().cpu() for one in parts])
+    parts = entries(times, name).parts if is_listed(times) else [times]
+    values = torch.cat([as_data(one, name).flatten().double().cpu() for one in parts])
     return max(values[values.isfinite()].tolist(), default=-math.inf)
 
 
