@@ -10,7 +10,7 @@ import torch
 from matplotlib.figure import Figure
 from scipy import optimize, special, stats
 from torch import nn
-from torch.distributions import Normal, Uniform, constraints
+from torch.distributions import Laplace, Normal, Uniform, constraints
 
 import torchsde_degenerate as td
 from benchmarks import populations
@@ -194,6 +194,25 @@ def test_an_effect_with_two_peaks_keeps_both():
     densities = stats.norm.pdf(y[..., None], roots**2, 0.2).prod(1)
     exact = np.log(densities @ stats.norm.pdf(roots, 0.5, float(found.values["sd(root)"])) / 200).sum()
     assert found.log_likelihood == pytest.approx(exact, abs=0.15)
+
+
+@pytest.mark.slow
+def test_a_likelihood_with_corners():
+    rng, rise, levels = np.random.default_rng(0), 1 - np.exp(-np.arange(1, 5)), np.linspace(-2, 4, 3001)
+    y = rng.normal(1, 0.3, (15, 1)) * rise + rng.laplace(0, 0.1, (15, 4))
+    options = {
+        "at": [1, 2, 3, 4],
+        "y": y[..., None],
+        "random_effects": ["level"],
+        "seed": 0,
+        "progress": False,
+    }
+    sde = Relaxing(level=nn.Parameter(torch.tensor(0.8)), sigma=0.0)
+    found = td.estimate(sde, 0.0, [0, 4], state, likelihood=lambda g: Laplace(g, 0.1), **options)
+    densities = stats.laplace.pdf(y[..., None], rise[:, None] * levels, 0.1).prod(1)
+    assert_maximum(
+        found, *maximum(lambda *law: np.log(densities @ stats.norm.pdf(levels, *law)).sum(), [1, 0.3])
+    )
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,8 @@ _LEAST_PAIRS = 4  # Of draws in a replicate.
 _PILOT_PAIRS, _EVEN = 64, 0.5  # And the effective share of those draws that shows a sound proposal.
 _STARTS, _SPREAD = 2, 1.5  # Pairs of climbs to other peaks for each effect, and their scale in prior sds.
 _APART, _NEGLIGIBLE = 3.0, math.log(1000)  # Such a peak is so many sds off, and at most so much lower.
+_CORNER, _MOST_CORNERS = 0.05, 0.2  # A change of Laplace's value that shows one, and the share that may.
+_MOST_DOUBTS = 3
 _CPU = torch.device("cpu")
 
 
@@ -54,11 +56,12 @@ def surface_type(unknowns: Unknowns) -> type[Surface]:
 class Noiseless(Surface):
     """Integrates around one peak of each subject's effects.
 
-    Where `adapt` finds that this would miss some of their law, it is `_needs_paths`, as any other surface.
+    Where that peak has a corner, or is not all of their law, it `_needs_paths` and is as any other surface.
     """
 
     _peaks: Peaks | None = None
     _needs_paths = False
+    _doubts = _MOST_DOUBTS - 1  # The moves in a row that have found corners. At first one is enough.
 
     def anchors(self) -> list[Any]:
         return [*super().anchors(), self._peaks]
@@ -68,22 +71,18 @@ class Noiseless(Surface):
         self._anchor(next((one for one in anchors if isinstance(one, Peaks)), None))
 
     def settle(self, theta: Tensor) -> None:
+        if not self._needs_paths:
+            try:
+                with self.running():
+                    self._settle(theta[None])
+            except Exception as error:
+                self._record(error)
         if self._needs_paths:
             super().settle(theta)
-        try:
-            with self.running():
-                peaks = self._climbed(theta[None], self._peaks, _SETTLING)
-                if self._peaks is not None and not peaks.value.isfinite().all():
-                    peaks = self._climbed(theta[None], None, _SETTLING)
-                elif not peaks.value.isfinite().all():
-                    self._at(self._whole, theta[None]).chain.check_changes()
-            self._anchor(peaks if peaks.value.isfinite().all() else self._peaks)
-        except Exception as error:
-            self._record(error)
 
     def inherit(self, other: Surface) -> None:
-        if isinstance(other, Noiseless):
-            self._peaks, self._needs_paths = other._peaks, other._needs_paths
+        if isinstance(other, Noiseless) and other._peaks:  # Without any, its steps may have been too long.
+            self._peaks, self._needs_paths, self._doubts = other._peaks, other._needs_paths, other._doubts
         if self._needs_paths:
             super().inherit(other)
 
@@ -91,8 +90,9 @@ class Noiseless(Surface):
         with self.running():
             peaks, is_alone = self._highest()
             log_weights = self._drawn(self.centre[None], peaks, _PILOT_PAIRS, 1, make_generator(0, _CPU))[1]
+            is_sound = is_alone and not self._has_corners(self.centre[None], peaks)
         self._anchor(peaks)
-        self._needs_paths = not is_alone or not (effective_size(log_weights) > _EVEN * 2 * _PILOT_PAIRS).all()
+        self._needs_paths = not is_sound or not (effective_size(log_weights) > _EVEN * 2 * _PILOT_PAIRS).all()
         if self._needs_paths:
             super().adapt()
 
@@ -141,6 +141,8 @@ class Noiseless(Surface):
         return {one.name: torch.cat(own, 1) for one, own in zip(self.unknowns.problem.effects, zip(*found))}
 
     def _approximate(self, thetas: Tensor, is_cold: bool) -> Tensor:
+        if self._needs_paths:
+            return super()._approximate(thetas, is_cold)
         start = None if is_cold else self._peaks
 
         def work(thetas: Tensor) -> Tensor:
@@ -153,6 +155,21 @@ class Noiseless(Surface):
     @property
     def _whole(self) -> Cohort:
         return Cohort(torch.arange(len(self.model.data), device=self.model.data.device), self.model, True)
+
+    def _settle(self, theta: Tensor) -> None:
+        peaks = self._climbed(theta, self._peaks, _SETTLING)
+        if self._peaks and not peaks.value.isfinite().all():
+            peaks = self._climbed(theta, None, _SETTLING)
+        if peaks.value.isfinite().all():
+            self._anchor(peaks)
+            self._doubts = self._doubts + 1 if self._has_corners(theta, peaks) else 0
+        if self._peaks is None or self._doubts >= _MOST_DOUBTS:
+            self._needs_paths, self._known = True, {}
+
+    def _has_corners(self, theta: Tensor, peaks: Peaks) -> bool:
+        """At a corner, differences of half the width find twice the curvature."""
+        closer = self._climbed(theta, peaks._replace(root=peaks.root / 2), 1)
+        return bool((~((closer.value - peaks.value).abs() < _CORNER)).double().mean() > _MOST_CORNERS)
 
     def _anchor(self, peaks: Peaks | None) -> None:
         self._known = self._known if peaks is self._peaks else {}
