@@ -6,7 +6,7 @@ Each function gives the arguments of `estimate`. The counts are simulated, to re
 import torch
 import torchsde
 from torch import nn
-from torch.distributions import Normal, Poisson
+from torch.distributions import NegativeBinomial, Normal, Poisson
 
 from benchmarks.problems import first, whole
 from benchmarks.report import rng
@@ -69,6 +69,43 @@ class Volatility(Study):
         return torch.stack([(x[:, 1] / 2).exp(), self.xi.expand(len(x))], 1)
 
 
+class Leverage(Study):
+    """The same, with the two noises correlated."""
+
+    f = Volatility.f
+
+    def __init__(self, **starts):
+        super().__init__(**starts)
+        self.noise_type = "general"
+
+    def g(self, t, x):
+        own, zero = (x[:, 1] / 2).exp(), torch.zeros_like(x[:, 1])
+        rest = self.xi * (1 - self.rho**2).sqrt()
+        return torch.stack([own, zero, self.xi * self.rho + zero, rest + zero], 1).view(-1, 2, 2)
+
+    def stationary(self):
+        sd = self.xi.abs() / (2 * self.kappa).sqrt()
+        return Normal(torch.stack([0 * sd, self.theta]), torch.stack([0 * sd + 1e-4, sd]))
+
+
+class Measles(Study):
+    """Susceptibles, cases, this week's new cases, and the log of the reproduction number."""
+
+    def f(self, t, x):
+        s, i, _, r = x.unbind(1)
+        new = 0.5 * r.exp() * s * i / 2280
+        return torch.stack([-new, new - 0.5 * i, new, 0 * r], 1)
+
+    def g(self, t, x):
+        return self.sigma * x.new_tensor([0, 0, 0, 1]).expand_as(x)
+
+    def start(self):
+        return torch.cat([torch.tensor([2280.0, 1, 0]), self.r0[None]])
+
+    def reports(self, mean):
+        return NegativeBinomial(self.k, logits=(mean / self.k).log())
+
+
 def positive(x):
     return x.clamp_min(1e-3)
 
@@ -119,10 +156,32 @@ def dax():
     return (sde, [0.0, 0.0], ts, first), {"at": ts[1:], "y": 100 * (closes[1:] / closes[0]).log()}
 
 
+def measles():
+    """Weekly reports in Consett in 1948, from King and Ionides' course on simulation-based inference."""
+    y = [0, 0, 2, 0, 3, 0, 1, 0, 2, 4, 2, 4, 7, 34, 35, 22, 18, 75, 43, 47, 44, 63, 49, 17, 19, 16, 1, 2, 0]
+    y += [1, 1, 1, 1, 1, 4, 1, 0, 1, 0, 0, 0, 0]
+    sde, ts = Measles(r0=0.8, sigma=0.5, k=20.0), grid(0, 42, 1)
+    resets = ts[1:-1], lambda t, x: x * x.new_tensor([1, 1, 0, 1])
+    data = {"at": ts[1:], "y": y, "likelihood": sde.reports, "interventions": resets}
+    return (sde, sde.start, ts, lambda x: 0.5 * x[:, 2].clamp_min(1e-6)), data
+
+
+def leverage(returns=None):
+    ts = grid(0, 250, 1)
+    if returns is None:
+        h = Gompertz(theta=0.03, mu=-0.4, beta=0.15).simulate([-0.4], ts, 0)[:, 0]
+        own = (h.diff() - 0.03 * (-0.4 - h[:-1])) / 0.15
+        returns = 0.1 + (h[:-1] / 2).exp() * (-0.7 * own + 0.51**0.5 * torch.randn(250, generator=rng(1)))
+    sde = Leverage(mu=0.05, theta=-0.3, kappa=0.1, xi=0.2, rho=-0.3)
+    return (sde, sde.stationary, ts, first), {"at": ts[1:], "y": returns.cumsum(0)}
+
+
 STUDIES = {
     "parus": parus,
     "redstart": redstart,
     "hare-lynx": hare_lynx,
     "daily-rates": daily_rates,
     "dax": dax,
+    "measles": measles,
+    "leverage": leverage,
 }

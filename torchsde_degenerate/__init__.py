@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ._bridge import Bridge
+from ._compiled import Compiled
 from ._estimation.estimate import estimate
 from ._estimation.result import Estimate
 from ._filtering.result import Filtered
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 __version__ = "0.3.0"
 __all__ = [
     "Bridge",
+    "Compiled",
     "ControlNetwork",
     "DegenerateBridgeLoss",
     "DegenerateBridgePipeline",

@@ -18,6 +18,8 @@ from ._base.calculus import differentiating
 from ._base.errors import FINER
 from ._base.inputs import as_tensor, check_count, check_shape
 from ._base.limits import check_memory
+from ._compile.session import session
+from ._compiled import Compiled, compiled
 from ._conditions.measurement import Likelihoods
 from ._drawing import Picks, StepCallback
 from ._filtering.filter import run_filter
@@ -25,7 +27,8 @@ from ._filtering.result import Filtered
 from ._filtering.simulation import simulate
 from ._io import bridge as saved
 from ._io.folder import read_folder, write_folder
-from ._ladder.climbing import Carried, checked, coefficients, has_moved
+from ._ladder.climbing import Carried, checked
+from ._ladder.settings import has_moved, settings
 from ._likelihood.check import Checks
 from ._likelihood.value import log_likelihood
 from ._proposals.control import ControlFunction
@@ -64,7 +67,7 @@ class Bridge:
         self._checks = Checks()
         self._on_euler: Bridge | None = None
         self._carried: Carried = {}
-        self._checked_at = coefficients(model)  # The parameters may move after the steps were checked.
+        self._checked_at = settings(model)  # The parameters may move after the steps were checked.
 
     @classmethod
     def from_control(
@@ -106,6 +109,13 @@ class Bridge:
         """That of the states which your code sees."""
         return self._model.dynamics.like.dtype
 
+    @property
+    def compiled(self) -> Compiled:
+        """True if your model runs as compiled loops. Printed, it names any line that prevents that."""
+        with self._model.running():
+            return compiled(self._model if self._model.y is None else self._ready(self._model.data)[0].model)
+
+    @session()
     def sample(
         self,
         y: Any = None,
@@ -183,6 +193,7 @@ class Bridge:
         _warn(picks, resample or num < JUDGED_FROM)
         return samples
 
+    @session()
     def log_likelihood(
         self,
         y: Any = None,
@@ -219,6 +230,7 @@ class Bridge:
         values = log_likelihood(parts, num_paths, generator, self._is_own(data), self._checks)
         return values if is_batch else values[0]
 
+    @session()
     def filter(
         self,
         y: Any = None,
@@ -387,7 +399,7 @@ class Bridge:
     def _accurate_for(self, y: Tensor) -> Bridge:
         """With steps that are short enough for y, and their error."""
         is_own, grid = self._is_own(y), self._model.chain.grid
-        if has_moved(self._checked_at, coefficients(self._model)):
+        if has_moved(self._model, self._checked_at):
             fresh = self.refresh()
             self._model, self._parts, self._carried = fresh._model, fresh._parts, {}
             self._checked_at, self._on_euler, grid = fresh._checked_at, None, fresh._model.chain.grid

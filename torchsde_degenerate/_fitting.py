@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from ._base.calculus import differentiating
+from ._base.deadline import cause, deadline, end_after
 from ._base.inputs import check_count, check_positive
 from ._base.random import make_generator
 from ._bridge import Bridge
@@ -50,6 +51,7 @@ def fit(
     toward: StateFunction | None = None,
     method: str | None = None,
     ess: float | None = None,
+    max_seconds: float | None = None,
     seed: int | None = None,
     progress: bool = True,
     target: str | None = None,
@@ -90,6 +92,7 @@ def fit(
         method: By default the answer is the SDE's own: the steps are halved until their error is small. With
             "euler" it is that of the Euler chain with one step for each interval of `ts`.
         ess: Train until the ESS is this high, or no longer rises. By default, until sampling is cheap.
+        max_seconds: After that long, return what has been learned so far, as on Ctrl-C.
         seed: By default it is drawn from torch's global state. With one, that state is left alone.
         progress: Show a progress bar.
         target, window: Train on this target of `DegenerateBridgeLoss` alone, and so on Euler's chain. They
@@ -107,7 +110,7 @@ def fit(
     )
     problem = replace(problem, per_subject=per_subject, per_datum=per_datum, interventions=interventions)
     return fit_problem(
-        problem, seed, progress, network, steps, batch_size, learning_rate, ess, target, window
+        problem, seed, progress, network, steps, batch_size, learning_rate, ess, target, window, max_seconds
     )
 
 
@@ -148,7 +151,9 @@ def fit_problem(
     ess: float | None = None,
     target: str | None = None,
     window: float | None = None,
+    max_seconds: float | None = None,
 ) -> Bridge:
+    end = end_after(max_seconds)
     is_for_all = problem.y is None and problem.observe is not None
     window = check_target(target or "projected", window)
     if not is_for_all and (target or window):
@@ -182,15 +187,16 @@ def fit_problem(
 
             course = Course(problem, chain, plan, generator, trains_once=bool(steps or ess))
             try:
-                course.run()
+                with deadline(end, lambda: course.schedule):
+                    course.run()
                 if not course.begun.trainer.losses:
                     bar.bar_format = "Fitted in {elapsed}, with no training needed"
-            except KeyboardInterrupt:
+            except KeyboardInterrupt as interrupt:
                 warnings.warn(
-                    f"fit was interrupted after {len(course.begun.trainer.losses)} updates. The bridge's "
+                    f"fit {cause(interrupt)} after {len(course.begun.trainer.losses)} updates. The bridge's "
                     "samples are still corrected, but may be slow or refused.",
                     stacklevel=3,
                 )
             model, schedule = course.result(), course.begun
-    is_batch = problem.at is not None and problem.data(model.evidence)[1]
-    return Bridge(model, schedule.trainer.losses, schedule.target, is_batch, schedule.parts)
+        is_batch = problem.at is not None and problem.data(model.evidence)[1]
+        return Bridge(model, schedule.trainer.losses, schedule.target, is_batch, schedule.parts)

@@ -8,7 +8,7 @@ from scipy import optimize, stats
 
 import torchsde_degenerate as td
 from tests.helpers import SDE, first, fit, whole
-from torchsde_degenerate._ladder.jumps import jump_error, noise_jumps
+from torchsde_degenerate._ladder.jumps import fastest_rate, jump_error
 
 LOW, HIGH = 0.5, 1.5
 
@@ -32,7 +32,7 @@ def oscillating(other=1.0):
 def unseen(x0, other, observe, y):
     model = fit(oscillating(other), [x0, 0.0], [0, 0.5, 1], observe, y=y, method="euler", steps=1)._model
     with model.running():
-        return noise_jumps(model, model.data), float(jump_error(model, model.data))
+        return fastest_rate(model, model.data) < 2, float(jump_error(model, model.data))
 
 
 @pytest.mark.parametrize(

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import numbers
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_GLOBAL_STATE = threading.RLock()
+from .turns import turn
 
 
 class CommonGenerator(torch.Generator):
@@ -55,7 +54,7 @@ def uniform(shape: tuple[int, ...], like: Tensor, generator: torch.Generator | N
 
 def draw_seed(generator: torch.Generator | None) -> int:
     device = "cpu" if generator is None else generator.device
-    with _GLOBAL_STATE:
+    with turn() if generator is None else nullcontext():
         return int(torch.randint(2**62, (), generator=generator, device=device))
 
 
@@ -73,7 +72,7 @@ def seeded(seed: int) -> Iterator[None]:
     CUDA is left alone until something else has started it: starting it would break forked workers.
     """
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with _GLOBAL_STATE, torch.random.fork_rng(gpus):
+    with turn(), torch.random.fork_rng(gpus):
         torch.default_generator.manual_seed(seed)
         for gpu in gpus:
             torch.cuda.default_generators[gpu].manual_seed(seed)

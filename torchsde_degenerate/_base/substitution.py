@@ -7,7 +7,6 @@ nested `vmap`, so it is used only where it has been found to agree with `changed
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -16,16 +15,16 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_WRITING = threading.RLock()
+from .turns import turn
 
 
 @contextmanager
 def changed(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> Iterator[None]:
-    """The `tensors` hold the `values` for a while. Autograd's record of their versions is left alone."""
+    """The `tensors` hold the `values` for a while, unseen by our other calls and by autograd's versions."""
     if not tensors:
         yield
         return
-    with _WRITING:
+    with turn(is_alone=True):
         before = [tensor.data.clone() for tensor in tensors]
         try:
             _write(tensors, values)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
-from .graph import Listing
+from .graph import COMPARISONS, DOUBLE, Graph, Listing
 
+_JUMPING = (*COMPARISONS, "floor", "round", "lookup", "copysign", "fmod", "atan2")
 _ZERO = -1  # The degree of what is zero wherever it is finite.
 
 
@@ -36,3 +37,37 @@ def degrees(listing: Listing, variables: Collection[int]) -> list[float]:
 def _is_check(listing: Listing, args: tuple[int, ...]) -> bool:
     """Whether a `where` only gives NaN outside the function's domain."""
     return listing.lines[args[2]][::2] == ("constant", "nan")
+
+
+def depends(listing: Listing, variables: Collection[int]) -> list[bool]:
+    """For each line, whether it does on those inputs."""
+    found: list[bool] = []
+    for op, args, value, _ in listing.lines:
+        is_read = op == "input" and value[0] in variables or op == "lookup" and value in variables
+        found.append(is_read or any(found[one] for one in args))
+    return found
+
+
+def may_jump(listing: Listing, variables: Collection[int]) -> list[bool]:
+    """For each result, whether it can as those inputs move. If not, it is continuous where it is finite."""
+    found: list[bool] = []
+    for (op, args, *_), moves in zip(listing.lines, depends(listing, variables)):
+        args = args[1:] if op == "where" and _is_check(listing, args) else args
+        is_nan_test = op in COMPARISONS and args[0] == args[1]
+        found.append(moves and op in _JUMPING and not is_nan_test or any(found[one] for one in args))
+    return [found[one] for one in listing.results]
+
+
+def switches(listing: Listing, clock: int, state: int) -> Listing | None:
+    """The bools that depend on the input `clock` and not on `state`, whatever they are multiplied by.
+
+    A kink, as of `abs` or `max`, has one too.
+    """
+    graph, by_clock, by_state = Graph(), depends(listing, [clock]), depends(listing, [state])
+    every = Listing(listing.lines, tuple(range(len(listing.lines))))
+    nodes, found = every.replayed(graph, lambda place, entry: graph.lookup(place, entry, DOUBLE)), []
+    for (op, args, *_), is_timed, is_steered in zip(listing.lines, by_clock, by_state):
+        if is_timed and not is_steered and op in ("lt", "le", "max", "min", "abs"):
+            first, second, *_ = *(nodes[one] for one in args), 0.0
+            found.append(first < second)
+    return Listing.of(found) if found else None

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._base.deadline import check_time
 from .._base.random import CommonGenerator, draw_seed, quick_normal, uniform
 from .graph import Graph, Listing, Untraceable
 from .kernels import (
@@ -136,6 +137,7 @@ class Scan:
         position, end = self._position, int(self.schedule[:, 2].searchsorted(stop))
         which, reach = self.which, end
         while position < end:
+            check_time()
             runner, (_, row, k) = self.runners[which[position]], self.schedule[position].tolist()
             if isinstance(runner, Hook):
                 runner.function(k, self.state)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._base.turns import reading
 from .tracer import active
 
 
@@ -24,9 +25,13 @@ _IS_EAGER = ContextVar("is_eager", default=False)
 @contextmanager
 def session() -> Iterator[Session]:
     """The present one, or a new one."""
-    token = _SESSION.set(own := _SESSION.get() or Session(torch.get_num_threads(), {}))
-    try:
+    if (own := _SESSION.get()) is not None:
         yield own
+        return
+    token = _SESSION.set(own := Session(torch.get_num_threads(), {}))
+    try:
+        with reading():
+            yield own
     finally:
         _SESSION.reset(token)
 

@@ -123,9 +123,9 @@ class EarlyLanding(Landing):
         transition, steps = line.transition, line.noise(a).unflatten(1, (-1, window.d))
         rows, miss = torch.arange(len(a), device=a.device), torch.full_like(a, math.nan)
         x, groups = transition.next(steps[:, 0]), by_row(window.chain.context.blocks(transition.groups, a), a)
-        valid = line.y[:, 0].isfinite()
+        valid = line.y[:, 0].isfinite().expand(len(a))
         if window.first != self.steps[0]:
-            valid &= self._is_strong(transition, steps[:, 0])
+            valid = valid & self._is_strong(transition, steps[:, 0])
         for k in range(window.first + 1, window.last + 1):
             if not valid.all():
                 rows, x = rows[valid], x[valid]
@@ -135,7 +135,7 @@ class EarlyLanding(Landing):
             x, valid = transition.next(noise), ~self._is_strong(transition, noise)
         rows, x = rows[valid], x[valid]
         return (
-            miss.index_copy(0, rows, self.aim.ahead.value(x, groups[rows]) - line.y[rows])
+            miss.index_copy(0, rows, self.aim.ahead.value(x, groups[rows]) - by_row(line.y, a)[rows])
             if len(rows)
             else miss
         )

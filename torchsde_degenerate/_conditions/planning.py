@@ -244,8 +244,8 @@ class Planner:
             )
         return ValueError(
             f"The noise cannot move the {len(whole.columns)} exact values at t = {self._time(whole)} in "
-            f"{len(whole.columns)} directions: some are functions of the others. Drop those from observe, or "
-            "give them a small noise_std."
+            f"{len(whole.columns)} directions: some are functions of the others, or move only with products "
+            "of the noise, as an area does. Drop those from observe, or give them a small noise_std."
         )
 
     def _steps_needed(self, target: Target) -> int | None:

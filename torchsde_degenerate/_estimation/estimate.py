@@ -14,6 +14,8 @@ from torch.distributions import Distribution
 from torch.distributions.constraints import Constraint, positive
 from tqdm.auto import tqdm
 
+from .._base.calculus import differentiating
+from .._base.deadline import cause, deadline, end_after
 from .._base.inputs import as_grid, check_count
 from .._base.random import draw_seed, make_generator, systematic
 from .._compile.session import session
@@ -53,6 +55,7 @@ def estimate(
     constraints: Mapping[str, Constraint] | None = None,
     method: str | None = None,
     num_draws: int = 1000,
+    max_seconds: float | None = None,
     seed: int | None = None,
     progress: bool = True,
     names: Mapping[str, str] | None = None,
@@ -73,22 +76,27 @@ def estimate(
             is the posterior, and without them the maximum of the likelihood.
         constraints: From `torch.distributions.constraints`, for any of the parameters.
         num_draws: Of the posterior. Sampling goes on until they are worth about as many independent ones.
+        max_seconds: After that long, return the best so far, as on Ctrl-C.
     """
     if y is None:
         raise ValueError("estimate needs data: pass y.")
-    num_draws = check_count(num_draws, "num_draws")
+    num_draws, end = check_count(num_draws, "num_draws"), end_after(max_seconds)
     with torch.inference_mode(False), torch.no_grad(), session():
         problem = Problem(sde, x0, ts, observe, noise_std, likelihood, y, names, at)
         problem = replace(problem, method=method, interventions=interventions)
         problem = problem if at is not None else _as_series(problem)
         problem = replace(problem, per_subject=per_subject, per_datum=per_datum)
+        with differentiating():
+            # The SDE's first call has a graph, so that any value which it keeps shows its origin.
+            replace(problem, method="euler").chain()
         model = set_up(problem)
         with model.running():
             unknowns = Unknowns(problem, model, random_effects or (), _supports(priors, constraints))
         with tqdm(desc="Estimating", unit=" likelihoods", disable=not progress) as bar:
             generator = make_generator(seed, torch.device("cpu"))
             objective = _objective(unknowns, priors, constraints, num_draws, generator, bar)
-            findings, importance = _run(objective, num_draws)
+            with deadline(end):
+                findings, importance = _run(objective, num_draws)
         fitted = partial(fit_problem, unknowns.problem_at(findings.theta), draw_seed(generator), progress)
         found = report(objective, findings, importance, num_draws, fitted)
         found.effects = _effects(objective, findings, importance)
@@ -169,8 +177,8 @@ def _run(objective: Objective, num_draws: int) -> tuple[Findings, Importance | N
         fit_steps(importance, at_peak)
         importance.run(num_draws)
         return summarise(importance, at_peak), importance
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         if importance is not None and importance.is_worth(LEAST_SIZE):
-            return summarise(importance, at_peak, True), importance
-        failure = "it was interrupted. These are the best values so far, with approximate standard errors."
+            return summarise(importance, at_peak, cause(interrupt)), importance
+        failure = f"it {cause(interrupt)}. These are the best values so far, with approximate standard errors."
         return unfinished(objective, failure), None

@@ -22,6 +22,7 @@ class Findings:
     notes: list[str] = field(default_factory=list)
     summit: Summit | None = None
     grid_error: float = 0.0
+    height_error: float = math.nan  # From Monte Carlo.
 
 
 def unfinished(objective: Objective, failure: str) -> Findings:

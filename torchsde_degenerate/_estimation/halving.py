@@ -17,7 +17,8 @@ from .._base.calculus import zeroed
 from .._base.random import systematic
 from .._base.substitution import changed
 from .._ladder.extrapolation import extrapolated
-from .._ladder.jumps import jump_error, noise_jumps
+from .._ladder.jumps import fastest_rate, jump_error
+from .._ladder.resolution import MOST_UNRESOLVED, unresolved_steps
 from .._smc.weights import normalised
 from .findings import Findings
 from .newton import Quadratic, Undefined, ascend, jackknife, quadratic
@@ -28,6 +29,7 @@ _MOST_HALVINGS = 6
 _TRIED_DRAWS, _OFFSETS = 96, [half / 2 for half in range(-8, 9)]  # And points on a line, in posterior sds.
 _REMAINDER = 1.5  # A grid's error over what one halving changes: 4/3 at second order, and 2 at first.
 _SHORT = 4  # Tolerances. A halving that changes more leaves an error of over one, even at second order.
+_UNRESOLVED = 10.0  # Tolerances: the least error that is put down to steps which pass over a feature.
 _UNSOUND = 0.3  # In standard errors: an error from the steps at which the search has not converged.
 
 # Finds the peak near a quadratic, unless it is given a summit that will do.
@@ -62,7 +64,7 @@ def on_fine_steps(
         return found
     rungs, model = [_measured(found)], objective.surface.model
     with model.running():
-        is_slow = noise_jumps(model, model.data)
+        fastest = fastest_rate(model, model.data)
     for _ in range(_MOST_HALVINGS):
         coarse, summit, grid = found, found.summit, objective.grid
         assert summit is not None
@@ -71,12 +73,24 @@ def on_fine_steps(
         if (found := solve(summit.local, resumed(objective, summit))).summit is None:
             return found
         rungs.append(_measured(found))
-        errors, rates = _errors(objective, local := found.summit.local, rungs, is_slow)
+        errors, rates = _errors(objective, local := found.summit.local, rungs, fastest)
+        if _is_unresolved(objective):
+            errors = errors.clamp_min(_UNRESOLVED)
         if is_thrifty and (errors * rates).max() <= 1:
             found, errors, objective.grid = coarse, errors * rates, grid
         if errors.max() <= 1 or not objective.may_halve:
             break
     return judged(objective, found, errors + _beside_jumps(objective, local))
+
+
+def _is_unresolved(objective: Objective) -> bool:
+    """Whether the SDE's own states meet a feature that is thinner than the steps."""
+    model = objective.surface.model
+    (x, usual), chain = model.evidence.observed.pool, model.chain
+    x = x[: usual - usual % chain.context.size].view(1, chain.context.size, -1, x.shape[1])
+    with model.running():
+        weights = torch.ones_like(x[0, ..., 0]) / max(x.shape[2], 1)
+        return bool(x.numel()) and unresolved_steps(chain, [0], x, weights) > MOST_UNRESOLVED
 
 
 def _ahead(objective: Objective, local: Quadratic) -> Quadratic:
@@ -158,11 +172,11 @@ def _measured(found: Findings) -> _Rung:
 
 
 def _errors(
-    objective: Objective, local: Quadratic, rungs: list[_Rung], is_slow: bool
+    objective: Objective, local: Quadratic, rungs: list[_Rung], fastest: float
 ) -> tuple[Tensor, Tensor]:
     """Those of the last rung that chance does not explain, over their tolerances. Then how fast they fall."""
     values, errors = (torch.stack(column) for column in zip(*rungs[-3:]))
-    error = extrapolated(values, errors, is_slow)
+    error = extrapolated(values, errors, fastest)
     shifts = torch.where(objective.held.isnan(), SHIFT * local.covariance.diagonal().sqrt(), torch.inf)
     tolerances = torch.cat([shifts, shifts.new_tensor([objective.tolerance])])
     return ((error.size - error.noise).clamp_min(0) / tolerances).nan_to_num(0), error.rate

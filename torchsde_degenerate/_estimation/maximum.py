@@ -88,6 +88,7 @@ def _maximum(objective: Objective, local: Quadratic, summit: Summit | None) -> F
     objective.announce("maximising")
     for _ in range(_MOST_RESTARTS):
         try:
+            _check_the_way(objective, local)
             local = _hold(objective, local)
             summit = refine(objective, local)
             moved, is_new = local.distance_to(summit.local.u), _is_weak(summit.local) & ~_is_weak(local)
@@ -107,6 +108,15 @@ def _maximum(objective: Objective, local: Quadratic, summit: Summit | None) -> F
                 f"there, give it in constraints. {objective.surface.error or ''}".rstrip(),
             )
     return unfinished(objective, "the likelihood keeps rising along a direction in which it is nearly flat.")
+
+
+def _check_the_way(objective: Objective, local: Quadratic) -> None:
+    """A climb that has stalled where the model raises an error has not found a boundary."""
+    if local.distance > 1:
+        objective.surface.take_failures()
+        objective.cheap((local.u + local.step)[None])
+        if objective.surface.take_failures():
+            raise Undefined(True)
 
 
 def _is_weak(local: Quadratic) -> Tensor:
@@ -182,10 +192,10 @@ def _examined(objective: Objective, summit: Summit) -> Findings:
         )
     elif not summit.has_arrived:
         failure = "it has not come to rest. Start again from these values."
-    height, summit = measured_height(objective, summit, theta := objective.coordinates.theta(u))
+    height, error, summit = measured_height(objective, summit, theta := objective.coordinates.theta(u))
     if math.isnan(height):
         failure = failure or "the weights of the paths are too uneven here to give a likelihood."
-    return Findings(theta, covariance, height, failure, summit=summit)
+    return Findings(theta, covariance, height, failure, summit=summit, height_error=error)
 
 
 def _flat_axes(objective: Objective, local: Quadratic, curvatures: Tensor, axes: Tensor) -> Tensor:

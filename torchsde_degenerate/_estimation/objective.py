@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from .._base.deadline import check_time
 from .._base.random import draw_seed
 from .._ladder.climbing import TOLERANCE, TOLERANCE_PER_DATUM
 from .._sde.grid import Steps
@@ -158,6 +159,7 @@ class Objective:
         self.bar.set_description_str(f"Estimating ({stage})")
 
     def _completed(self, u: Tensor, log_likelihood: Callable[[Tensor], Tensor]) -> Tensor:
+        check_time()
         self.bar.update(len(u))
         used = torch.where(self.held.isnan(), u, self.held)
         rest = self.log_prior(used) - _STIFFNESS / 2 * (u - used).square().sum(1)

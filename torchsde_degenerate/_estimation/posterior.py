@@ -230,18 +230,19 @@ def _peak(objective: Objective, local: Quadratic, summit: Summit | None) -> Find
     return found
 
 
-def summarise(importance: Importance, at_peak: Findings, is_cut_short: bool = False) -> Findings:
+def summarise(importance: Importance, at_peak: Findings, interruption: str = "") -> Findings:
     objective, weights = importance.weigher.objective, normalised(importance.log_weights)
     weights, thetas = weights[weights > 0], objective.coordinates.theta(importance.u[weights > 0])
     mean = weights @ thetas
     found = replace(
         at_peak, theta=mean, covariance=((thetas - mean).T * weights) @ (thetas - mean), summit=None
     )
-    if is_cut_short:
-        return replace(found, height=math.nan, failure="it was interrupted, so the ESS is low.")
+    if interruption:
+        return replace(found, height=math.nan, failure=f"it {interruption}, so the ESS is low.")
     if faults := [one.surface.fault for one in importance.weigher.stations if one.surface.fault]:
         found.notes.append(
             f"Your code raised {faults[0]!r:.200} at some values that the priors allow. They count as "
             "impossible."
         )
-    return replace(found, height=log_likelihood(objective, mean))
+    height, error = log_likelihood(objective, mean)
+    return replace(found, height=height, height_error=error)

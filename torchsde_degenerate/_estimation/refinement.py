@@ -31,7 +31,7 @@ _WIDEST = 1.0  # In sds. Differences of a likelihood with jumps are noisy unless
 _FAITHFUL = 0.5  # The relative error of its curvature up to which the Gaussian model is followed,
 _FURTHEST = 4.0  # and how many sds it may be off.
 _MOST_ROUNDS, _MOST_STEPS = 12, 12
-_MANY_DATA = 100  # From which the variance of a log likelihood may grow with their number.
+_HEIGHT_ROUNDS = 3  # In which paths are added to a log likelihood that is to be reported.
 _ASTRAY = 2.0  # In log likelihood, under that of the start.
 _READAPT = 3.0  # In sds: a move after which the guides and defences are chosen again.
 
@@ -188,33 +188,34 @@ def _ascended(objective: Objective, local: Quadratic, tolerance: float, width: f
     return ascend(objective.simulated, local, tolerance, 2 * _MOST_STEPS, objective.move, width, is_done)
 
 
-def measured_height(objective: Objective, summit: Summit, theta: Tensor) -> tuple[float, Summit]:
-    """The log likelihood at `theta`, from a run of its own unless the `summit` is about as precise."""
-    local, wanted = summit.local, height_precision(objective)
-    is_dear = objective.count * REPLICATES * objective.work > _DEAR * _MOST_WORK
-    if jackknife(local.value) < (3 if is_dear else 1.2) * wanted:
-        return float(local.at(objective.coordinates.u(theta)[None])[0, 0]), summit
-    height = log_likelihood(objective, theta)
-    return height, summit if math.isnan(height) else summit.at_height(height, wanted)
+def measured_height(objective: Objective, summit: Summit, theta: Tensor) -> tuple[float, float, Summit]:
+    """The log likelihood at `theta` and its error, from a run of its own unless the `summit` is as precise."""
+    local = summit.local
+    if (error := float(jackknife(local.value))) < _allowed_error(objective):
+        return float(local.at(objective.coordinates.u(theta)[None])[0, 0]), error, summit
+    height, error = log_likelihood(objective, theta)
+    return height, error, summit if math.isnan(height) else summit.at_height(height, error)
 
 
-def height_precision(objective: Objective) -> float:
-    return PRECISION * min(max(1, objective.unknowns.num_times / _MANY_DATA) ** 0.5, 4)
+def _allowed_error(objective: Objective) -> float:
+    """People compare AICs, so two standard errors must be within the tolerance."""
+    return objective.tolerance / 2
 
 
-def log_likelihood(objective: Objective, theta: Tensor) -> float:
-    """From as many paths as a value takes that must stand alone, and from a guide of its own if need be."""
-    surface, budget = objective.surface, int(_DEAR * _MOST_WORK / (REPLICATES * objective.work))
-    count = max(objective.count, min(8 * objective.first_count, budget // 2))
-    for is_last in (False, False, True):
+def log_likelihood(objective: Objective, theta: Tensor) -> tuple[float, float]:
+    """With its standard error. It takes as many paths as that needs, and a guide of its own if need be."""
+    surface, count = objective.surface, max(objective.count, 2 * objective.first_count)
+    most = int(_MOST_WORK * _DEAR * (5 if surface.model.dynamics.is_compiled else 1) / (REPLICATES * objective.work))
+    for is_last in [False] * _HEIGHT_ROUNDS + [True]:
         runs = surface.simulate(theta[None], count, REPLICATES, draw_seed(objective.generator), False)
         values, is_sound = with_jackknife(runs)[0], bool(runs.std(1).max() < SOUND)
-        excess = min(float(jackknife(values)) / height_precision(objective), 4) ** 2
-        if is_last or is_sound and (excess < 1.5 or count > budget and excess < 4):
+        excess = min(float(jackknife(values)) / _allowed_error(objective), 4) ** 2
+        if is_last or is_sound and (excess < 1 or count >= most):
             break
         if not is_sound and surface is objective.surface:
             with suppress(ValueError):  # Where `fit` would refuse, there is no value.
                 surface = objective.adapted(theta)
-        else:
-            count = min(math.ceil(count * excess / surface.allocate(runs[0].var(0))), max(4 * count, budget))
-    return float(values[0]) if is_sound else math.nan
+                continue
+        wanted = math.ceil(1.5 * count * excess / surface.allocate(runs[0].var(0)))
+        count = min(wanted, max(2 * count, most), 8 * _MOST_PATHS)
+    return (float(values[0]), float(jackknife(values))) if is_sound else (math.nan, math.nan)

@@ -42,6 +42,7 @@ class Estimate:
         std_errors: From the observed information, or with priors the posterior sds. They are infinite for
             what the data do not determine, and NaN on a boundary.
         log_likelihood: At `values`.
+        log_likelihood_se: Its Monte Carlo error. It is NaN for an estimate that was saved by release 0.3.
         converged: Whether the search or the sampling came to its proper end.
         notes: In words, whatever keeps this from being an ordinary result.
         cov: The covariance of all the numbers in `values`, flattened in its order. Off its diagonal it is NaN
@@ -66,6 +67,7 @@ class Estimate:
     log_evidence: float | None = None
     ess: float | None = None
     effects: dict[str, Tensor] = field(default_factory=dict)
+    log_likelihood_se: float = field(default=math.nan, kw_only=True)
     _num_free: int = field(kw_only=True)  # Fewer than the numbers in `values`, if a constraint ties some.
     _bounds: Tensor = field(kw_only=True)  # `(p, 2)`, of the constraints.
     _y: Tensor = field(kw_only=True)
@@ -195,7 +197,8 @@ class Estimate:
             )
         widths = [max(map(len, column)) for column in zip(*rows)]
         lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
-        lines.append(f"log likelihood {self.log_likelihood:.2f}, AIC {self.aic:.2f}, {self.num_data:,} data")
+        noise = f" ± {self.log_likelihood_se:.2f}" * math.isfinite(self.log_likelihood_se)
+        lines.append(f"log likelihood {self.log_likelihood:.2f}{noise}, AIC {self.aic:.2f}, {self.num_data:,} data")
         if self.log_evidence is not None:
             lines.append(f"log evidence {self.log_evidence:.2f}, ESS {self.ess:.0f}")
         return "\n".join([*lines, *self.notes])
@@ -259,6 +262,7 @@ def report(
         findings.covariance.to(unknowns.parameters[0].device),
         int(y.isnan().logical_not().sum()),
         findings.grid_error,
+        log_likelihood_se=findings.height_error,
         _num_free=len(coordinates.scales),
         _bounds=coordinates.bounds(),
         _y=y,

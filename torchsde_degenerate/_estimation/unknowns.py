@@ -83,6 +83,12 @@ class Unknowns:
 
         grid = model.chain.grid
         self.y, self.steps = grid.gathered(model.data), None if grid.steps.scheme == EULER else grid.steps
+        if self.steps is not None and model.dynamics.reads_time and not self.start.all():
+            # An input in time whose size starts at zero shows its breaks only at another size.
+            with suppress(ValueError):
+                theta = torch.where(self.start == 0, nudged(self.start), self.start)
+                found = self.problem_on(theta, None).chain()[0].grid.steps
+                self.steps = self.steps._replace(breaks=found.breaks, own_breaks=found.own_breaks)
         by_point = Table(self.parameters, self.split(self.start[None]))
         self._context = replace(model.chain.context, by_point=by_point, effects=effects, dependences={})
         # An effect on the noise makes a likelihood of it, which `model` does not yet have.

@@ -24,6 +24,7 @@ from .._proposals.runs import completely
 from .._smc.protocols import Particles
 from .._smc.tally import Tally
 from .._training.series import Part
+from .kin import renewals
 from .sweep import PREDICTED, Answers, Sweep
 
 _PATHS, _MOST_PATHS, _GROWTH = 4096, 2**16, 4  # In the first sweep, in the last, and from one to the next.
@@ -51,7 +52,7 @@ def run_filter(model: Model, y: Tensor, parts: Sequence[Part], generator: torch.
             )
             for place, row in enumerate(rows.tolist()):
                 own = Answers(*(table[place, None] for table in answers))
-                if own.sizes.min() < _WANTED or _falls_short(own, variances[place], whole[row]):
+                if _worth(own).min() < _WANTED or _falls_short(own, variances[place], whole[row]):
                     own = _mended(model.for_rows(y, rows[place, None]), own, whole[row], row, generator)
                 found[row] = own
     return Answers(*map(torch.cat, zip(*(found[row] for row in range(len(y))))))
@@ -60,21 +61,23 @@ def run_filter(model: Model, y: Tensor, parts: Sequence[Part], generator: torch.
 def _mended(
     model: Model, answers: Answers, whole: Tally, row: int, generator: torch.Generator | None
 ) -> Answers:
-    """For one series: by longer blocks where paths collapse, and by more paths where that does not do."""
+    """For one series: by longer blocks where paths collapse, fresh paths where they go stale, and more paths."""
     is_seen = ~model.data[0].isnan().all(1)
-    is_cut, sizes, count = is_seen, answers.sizes[0], _PATHS
+    is_cut, sizes, count, is_stale = is_seen, answers.sizes[0], _PATHS, False
     while True:
         is_last = count * _GROWTH > min(_MOST_PATHS, 4 * _room(model))
         wanted = _LEAST if is_last else _WANTED
+        is_stale = is_stale or bool(answers.variety.min() < _WANTED <= answers.sizes.min())
+        restarts = renewals(model, count, generator) if is_stale else {}
         for merges in range(_MERGES):
             is_cut, before = _merged(is_cut, is_seen, sizes < wanted, 2 ** max(merges - 1, 0)), is_cut
             if merges and torch.equal(is_cut, before):
                 break
-            sweep, answers, variance = _swept(model, is_cut[None], count, generator)
+            sweep, answers, variance = _swept(model, is_cut[None], count, generator, restarts)
             sizes = answers.sizes[0]
         if sizes.min() >= wanted:
             answers = _within_blocks(sweep, answers, is_seen)
-        size, place = answers.sizes[0].min(0)
+        size, place = _worth(answers)[0].min(0)
         if size >= wanted and not _falls_short(answers, variance[0], whole):
             return answers
         if not is_last:
@@ -90,6 +93,10 @@ def _mended(
                 f"{whole.log_likelihood:.2f}. Later data revive paths that earlier ones all but ruled out."
             )
         raise RuntimeError(f"The filter for series {row} cannot be trusted, even with {count} paths: {doubt}")
+
+
+def _worth(answers: Answers) -> Tensor:
+    return torch.minimum(answers.sizes, answers.variety)
 
 
 def _merged(is_cut: Tensor, is_seen: Tensor, is_poor: Tensor, times: int) -> Tensor:
@@ -110,7 +117,7 @@ def _within_blocks(sweep: Sweep, answers: Answers, is_seen: Tensor) -> Answers:
     earlier = torch.cat([depths.new_zeros(1), depths[:-1]])
     for depth in range(1, int(depths.max()) + 1):
         cuts = is_cut | (is_seen & (depths == depth))
-        found = _swept(sweep.model, cuts[None], sweep.count, sweep.generator, sweep.kept)[1]
+        found = _swept(sweep.model, cuts[None], sweep.count, sweep.generator, {**sweep.kept, **sweep.restarts})[1]
         for name, table, new in zip(Answers._fields, answers, found):
             places = (earlier if name in ("predicted", "residuals") else depths) == depth
             table[:, places] = torch.minimum(table, new)[:, places] if name == "sizes" else new[:, places]

@@ -24,6 +24,7 @@ from .._smc.protocols import Observer, Particles
 from .._smc.step import EVERY_TIME, System
 from .._smc.weights import log_mean, normalised
 from .guide import OneAhead
+from .kin import FOUNDERS, Kin
 from .residuals import quantile_residuals
 from .simulation import Forecast
 
@@ -34,12 +35,13 @@ _TOLERATED = 1e-3  # The share of the paths on which the SDE may raise an error.
 
 
 class Answers(NamedTuple):
-    """Each is `(B, nodes, ...)`. The first four are given the data so far, the others the earlier data."""
+    """Each is `(B, nodes, ...)`. The first five are given the data so far, the others the earlier data."""
 
     mean: Tensor
     std: Tensor
     log_likelihood: Tensor  # Of all the data so far.
     sizes: Tensor  # The number of independent paths that came through the last interval.
+    variety: Tensor  # The number that the states are worth, given the ancestors that they share.
     predicted: Tensor
     residuals: Tensor
 
@@ -76,6 +78,7 @@ class Sweep(Observer):
         self._block_starts = {evidence.nodes[place] for place in starts.tolist()}
         self._rows: list[Answers] = []
         self._parents: Tensor | None = None  # At the last resampling.
+        self._kin = Kin(len(y), self.count, y.device)
         run = checked_run(
             model,
             given,
@@ -97,12 +100,14 @@ class Sweep(Observer):
 
     def resampled(self, k: int, ancestors: Tensor, sizes: Tensor) -> None:
         self._parents = ancestors
+        self._kin.resampled(ancestors)
 
     def _at_datum(self, system: System, k: int, state: State) -> None:
         self._forecast.advance(k + 1)
         predictions, place = self._predictions(self._places[k + 1]), self._places[k + 1]
         if (restart := self.restarts.get(k + 1)) is not None:
             state.update({"x": restart.x, "log_weights": restart.log_weights})
+            self._kin.restart(restart.memory.get(FOUNDERS))
         twist = None
         if self._guide and k + 1 in system.proposal.checkpoints:
             twist = state["twist"] = (
@@ -127,7 +132,7 @@ class Sweep(Observer):
 
     def _filtered(
         self, place: int, particles: Particles, twist: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    ) -> tuple[Tensor, ...]:
         """Where a group has no datum, its particles are bound for the next, so the forecast stands in."""
         groups, is_cut = particles.groups, self.is_cut[:, place, None]
         x, free = (one.unflatten(0, (groups, -1)) for one in (particles.x, self._forecast.x))
@@ -143,12 +148,13 @@ class Sweep(Observer):
             log_weights = log_weights + torch.where(is_cut, 0, twist.view_as(log_weights))
         power = family_shares(log_weights, self._parents).square().sum(1)
         sizes = torch.where(power > 0, 1 / power, 0).masked_fill(~self._is_seen[:, place], math.inf)
+        variety = self._kin.variety(x, weights).masked_fill(~is_cut[:, 0], math.inf)
 
         levels = torch.arange(_FORECAST_PATHS, device=x.device) + uniform((groups, 1), x, self.generator)
         picks = torch.searchsorted(weights.cumsum(1), levels / _FORECAST_PATHS).clamp_max(self.count - 1)
         resampled = x.gather(1, picks[..., None].expand_as(free))
         self._forecast.x = torch.where(self._is_seen[:, place, None, None], resampled, free).flatten(0, 1)
-        return mean, std, total, sizes
+        return mean, std, total, sizes, variety
 
     def _check_landings(self, given: Given) -> None:
         """The noise that hits an exact value must all come after the datum before it."""

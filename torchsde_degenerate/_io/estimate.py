@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.naming import named_tensors
+from .._base.naming import named_tensors, plain_name
 from .._conditions.study import code_owners
 from .._sde.context import Table
 from .folder import Part
@@ -17,7 +17,8 @@ from .folder import Part
 _SETTINGS = {"converged": "converged", "notes": "notes", "num_data": "num_data"}
 _SETTINGS |= {"num_free": "_num_free", "is_batch": "_is_batch"}
 _TENSORS = {"cov": "cov", "bounds": "_bounds", "y": "_y"}
-_NUMBERS = "log_likelihood", "grid_error", "log_evidence", "ess"  # As tensors, since JSON has no NaN.
+# As tensors, since JSON has no NaN.
+_NUMBERS = "log_likelihood", "log_likelihood_se", "grid_error", "log_evidence", "ess"
 _BY_NAME = "values", "std_errors", "draws", "effects"
 
 
@@ -50,6 +51,7 @@ def read(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, 
 
 def pinned(values: Mapping[str, Tensor], code: Mapping[str, Any]) -> Table:
     """The tensors of `code` that `values` are for. A bridge holds the others, such as the noise, by value."""
+    values = {plain_name(name): one for name, one in values.items()}
     change = (
         code["interventions"][1] if isinstance(code["interventions"], tuple | list) else code["interventions"]
     )

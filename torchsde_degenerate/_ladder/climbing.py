@@ -14,7 +14,6 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from .._base.calculus import zeroed
 from .._base.errors import TooCoarse
 from .._conditions.route import Route
 from .._proposals.forecast import ForecastGuide
@@ -24,7 +23,8 @@ from .._training.carrying import guided
 from .._training.refitting import regridded, typical_paths
 from .._training.series import adapt
 from .extrapolation import Error, extrapolated
-from .jumps import jump_error, noise_jumps
+from .jumps import fastest_rate, jump_error
+from .resolution import MOST_UNRESOLVED
 from .rung import Rung
 
 TOLERANCE, TOLERANCE_PER_DATUM = 0.05, 0.001  # In log p. The larger holds.
@@ -37,9 +37,10 @@ _MOST_PATHS, _MOST_WORK = 2**14, 2**23  # On one rung. The second is in their st
 _MOST_HALVINGS, _LEAST_HALVINGS = 7, 2  # The second are allowed whatever they cost.
 _MOST_STEPS, _MOST_SERIES_STEPS = 2**11, 2**13  # A series needs no training on them.
 _MOST_IF_NOISE_JUMPS = 2**10  # Each halving then gains little.
+_MOST_PASSED = 1.0  # Unresolved steps of a path on the last rung, from which there is no answer.
 _MOST_THINNING = 4
 _POOR = 10.0  # The relative variance of a path's weight, from which a rung's proposal is improved.
-_MOVED = 0.2  # The relative change of b or σ after which the steps are checked again.
+_IF_COMPILED = 8  # Times as many steps are allowed, if no network runs at each step.
 
 Carried = dict[tuple[int, int], Model]  # By the number of requested times, and of halvings.
 
@@ -76,7 +77,9 @@ class Ladder:
         self.y = self._all[self._rows]
         self._ts = _thinned(grid) if judges_at_ts(self.model.evidence.route) else grid.requested[[0, -1]]
         self._steps = grid.steps._replace(breaks=(*grid.steps.breaks, *self._ts[1:-1].tolist()))
-        self._noise_jumps = noise_jumps(self.model, self.y)
+        self._fastest = fastest_rate(self.model, self.y)
+        is_cheap = self.model.dynamics.is_compiled and self.model.control.network is None
+        self._allowance = _IF_COMPILED if is_cheap else 1
         self._generator = torch.Generator(self.y.device).manual_seed(0)
         data = (~self.y.isnan()).any(2).sum(1).cpu()
         self._tolerance = (TOLERANCE_PER_DATUM * data.double()).clamp_min(TOLERANCE)
@@ -87,22 +90,29 @@ class Ladder:
     def climb(self, ts: Tensor) -> Model:
         """The model on the coarsest grid through `ts` that will do, and with its `grid_error`."""
         own, rungs, broken = self._steps.halvings, self._rungs, 0
-        for halvings in range(max(own - self.lower, 0), own + _MOST_HALVINGS + 1):
+        last = own + _MOST_HALVINGS + self._allowance.bit_length() - 1
+        for halvings in range(max(own - self.lower, 0), last + 1):
             try:
                 rungs.append(self._rung(halvings))
                 broken = 0
             except TooCoarse:
                 # Steps that are longer than the user's own intervals prove nothing.
                 broken += halvings >= own and self._steps.longest / 2**halvings <= float(ts.diff().max())
-                if broken > MOST_BROKEN or halvings == own + _MOST_HALVINGS:
+                if broken > MOST_BROKEN or halvings == last:
                     raise
                 rungs.clear()
             if len(rungs) < 2:
                 continue
-            if (found := self._settled(ts)) is not None:
+            if rungs[-1].unresolved <= MOST_UNRESOLVED and (found := self._settled(ts)) is not None:
                 return self._placed(ts, *found)
             if halvings >= own + _LEAST_HALVINGS and self._is_futile():
                 break
+        if rungs and rungs[-1].unresolved > _MOST_PASSED:
+            raise ValueError(
+                f"The drift has a feature, such as a thin barrier or a pole, that even {rungs[-1].model.dynamics.K} "
+                f"steps pass over: {rungs[-1].unresolved:.2g} times on an average path. Widen it, shorten the "
+                'span of time, or pass method="euler" with ts that are close enough to resolve it.'
+            )
         return self._placed(ts, rungs[-1], self._unsettled(ts))
 
     def reported(self, model: Model) -> Model:
@@ -125,6 +135,7 @@ class Ladder:
             return None
         gain, coarse_gain = self._gain(ts, fine), self._gain(ts, coarse)
         may_be_coarse = _halvings(coarse) >= own and coarse.blown_share <= 2 * fine.blown_share
+        may_be_coarse = may_be_coarse and coarse.unresolved <= MOST_UNRESOLVED
         while True:
             error, shift, allowed = self._error(), fine.shift_from(coarse), gain * self._tolerance
             coarse_error = error.rate * (error.size + error.noise) / coarse_gain
@@ -148,7 +159,7 @@ class Ladder:
     def _is_futile(self) -> bool:
         """Whether the next rung costs too much, or log p runs away, as when only a long step can reach y."""
         most = _MOST_SERIES_STEPS if self.model.evidence.is_series else _MOST_STEPS
-        most = _MOST_IF_NOISE_JUMPS if self._noise_jumps else most
+        most = self._allowance * (_MOST_IF_NOISE_JUMPS if self._fastest < 2 else most)
         changes = torch.stack([rung.log_p for rung in self._rungs[-4:]]).diff(dim=0)
         runs_away = len(changes) == 3 and ((changes < 0).all(0) & (changes.diff(dim=0) < 0).all(0)).any()
         return bool(runs_away) or most < 2 * self._rungs[-1].model.dynamics.K
@@ -158,16 +169,15 @@ class Ladder:
         self._is_slow = True
         if len(self._rungs) < 2:
             return torch.full_like(self._tolerance, math.inf)
-        error = self._error()
-        return (2 * (error.size + error.noise) / self._gain(ts, self._rungs[-1])).nan_to_num(
-            math.inf, math.inf
-        )
+        error, last = self._error(), self._rungs[-1]
+        total = 2 * (error.size + error.noise) / self._gain(ts, last) + last.unresolved
+        return total.nan_to_num(math.inf, math.inf)
 
     def _error(self) -> Error:
         is_met, rungs = self._rungs[-1].is_met, self._rungs[-3:]
         rungs = rungs if rungs[0].is_met[is_met].all() else rungs[-2:]
         values = torch.stack([rung.log_p.masked_fill(~is_met, 0) for rung in rungs])
-        return extrapolated(values, torch.stack([rung.standard_error for rung in rungs]), self._noise_jumps)
+        return extrapolated(values, torch.stack([rung.standard_error for rung in rungs]), self._fastest)
 
     def _drew_more(self, wanted: Tensor) -> bool:
         """Bring the last two rungs towards those standard errors, if the work allows."""
@@ -230,14 +240,17 @@ class Ladder:
         return self.carried[key]
 
     def _gain(self, ts: Tensor, rung: Rung) -> float:
-        """By how much the grid to go on with is finer than the rung. The error falls as much, or more."""
+        """By how much the grid to go on with is finer than the rung, or its root if σ jumps.
+
+        The error falls as much, or more.
+        """
         stages, grid = len(self._steps.scheme.drift_shares), rung.model.chain.grid
         if grid.subjects > 1:
             return 1.0
         through_ts = self._grid(ts, self._kept(rung))
         own, final = (_clock(one)[::stages].unique() for one in (grid, through_ts))
         around = own.diff()[torch.searchsorted(own, (final[1:] + final[:-1]) / 2) - 1]
-        return max(1.0, float((around / final.diff()).min()))
+        return max(1.0, float((around / final.diff()).min())) ** min(math.log2(self._fastest), 1)
 
     def _grid(self, ts: Tensor, steps: Steps) -> Grid:
         grid = self.model.chain.grid
@@ -259,24 +272,6 @@ def checked(model: Model, y: Tensor, carried: Carried | None = None) -> Model:
     with torch.inference_mode(False), model.running():
         ladder = Ladder(model, y.clone(), 2, is_thorough=False, carried={} if carried is None else carried)
         return ladder.reported(ladder.climb(model.chain.grid.requested))
-
-
-def coefficients(model: Model) -> Tensor | None:
-    """b and σ at a few states, which show whether the SDE is still the one that its steps were chosen for."""
-    chain = model.chain
-    if chain.grid.steps.are_given:
-        return None
-    with torch.no_grad(), model.running():
-        x = chain.start.present.flatten()[: chain.dynamics.size].double()
-        x = x + (1 + x.abs()) * torch.linspace(0, 0.5, 3 * len(x), device=x.device).view(3, -1)
-        t = chain.grid.requested[[0, -1]].mean().to(chain.dynamics.times)
-        return chain.probe(x, t[None])[0].cpu().double()
-
-
-def has_moved(before: Tensor | None, now: Tensor | None) -> bool:
-    if before is None or now is None:
-        return False
-    return not torch.allclose(now, before, _MOVED, _MOVED * float(zeroed(before).abs().median()) / 10, True)
 
 
 def judges_at_ts(route: Route | None) -> bool:

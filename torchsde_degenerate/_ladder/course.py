@@ -26,7 +26,7 @@ from .._training.setup import Problem
 from .._training.trial import Trial
 from .arrivals import graded
 from .climbing import MOST_BROKEN, Ladder, judges_at_ts
-from .euler import are_alike, seems_constant
+from .euler import are_alike, is_constant
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ class Course:
         if grid.steps.are_given:
             self._begin(problem, self.chain, trains=True)
             return
-        if seems_constant(self.chain):  # Euler's step is then exact, which the ladder will confirm.
+        if is_constant(self.chain):  # Euler's step is then exact, which the ladder will confirm.
             self.chain = self._on(problem.ts, grid.steps._replace(scheme=EULER))[1]
         if problem.reach is not None and (reach := Level(self.chain, problem.reach, "reach")).is_watched:
             self.chain = self._on(problem.ts, graded(self.chain, reach))[1]

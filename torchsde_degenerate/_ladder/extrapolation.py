@@ -12,8 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_SLOWEST, _ASSUMED, _FASTEST = 1.25, 2.0, 4.0  # r. The second holds where nothing shows it.
-_IF_NOISE_JUMPS = math.sqrt(2)  # The most that r can be. So slow a fall is easily lost in the noise.
+_SLOWEST, _ASSUMED = 1.25, 2.0  # r. The second holds where nothing shows it.
 _ODDS = 100  # About, against noise alone making any of the differences look real.
 _FLUKE = 16  # A difference that falls by more than this has changed sign on the way.
 
@@ -27,13 +26,15 @@ class Error(NamedTuple):
     is_shown: Tensor  # Whether `size` comes from a difference that is not noise.
 
 
-def extrapolated(values: Tensor, standard_errors: Tensor, noise_jumps: bool = False) -> Error:
-    """From independent estimates `(grids, B)` on two or more grids, each with half the steps of the last."""
+def extrapolated(values: Tensor, standard_errors: Tensor, fastest: float = 4.0) -> Error:
+    """From independent estimates `(grids, B)` on two or more grids, each with half the steps of the last.
+
+    `fastest` bounds r.
+    """
     changes = values.diff(dim=0).abs()[-2:]
     noises = torch.hypot(standard_errors[1:], standard_errors[:-1])[-2:]
     is_real = changes > math.sqrt(2 * math.log(_ODDS * values.shape[1])) * noises
     change, noise, is_shown = changes[-1], noises[-1], is_real[-1]
-    fastest = _IF_NOISE_JUMPS if noise_jumps else _FASTEST
     rate = torch.full_like(change, min(_ASSUMED, fastest))
     if len(changes) > 1:
         measured = (changes[0] / torch.maximum(change, noise)).nan_to_num(_ASSUMED).clamp(_SLOWEST, fastest)

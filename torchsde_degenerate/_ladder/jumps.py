@@ -18,6 +18,7 @@ from .._base.guarding import guarded
 from .._base.limits import CALL_VALUES, LARGEST_STATE
 from .._base.random import make_generator, normal
 from .._proposals.model import Model
+from .._sde.dynamics import Dynamics
 from .._sde.noise import Sigma
 
 _LINES, _BISECTIONS = 128, 16
@@ -27,10 +28,21 @@ _REACH = 3.0  # Of those lines on either side, in sds of one panel's noise.
 _CHORDS = 3  # Steps of the chord method, which move a state onto a datum.
 
 
-def noise_jumps(model: Model, y: Tensor) -> bool:
+def fastest_rate(model: Model, y: Tensor) -> float:
+    """The most by which a halving can be trusted to divide the error. Second order needs smoothness."""
+    if _noise_jumps(model, y):
+        return math.sqrt(2)
+    return 2.0 if model.dynamics.is_compiled and any(model.dynamics.may_jump) else 4.0
+
+
+def _may_jump(dynamics: Dynamics) -> bool:
+    return dynamics.noise_may_vary and dynamics.may_jump[1] and dynamics.n <= LARGEST_STATE
+
+
+def _noise_jumps(model: Model, y: Tensor) -> bool:
     """Whether it does between the SDE's own states, or on their way to the data `y` `(B, times, k)`."""
     dynamics, observation = model.dynamics, model.evidence.observation
-    if not dynamics.noise_may_vary or dynamics.n > LARGEST_STATE:
+    if not _may_jump(dynamics):
         return False
     if observation is None:
         states = model.chain.simulate(_LINES, make_generator(0, dynamics.like.device), torch.float64)[0][-1]
@@ -48,8 +60,8 @@ def noise_jumps(model: Model, y: Tensor) -> bool:
 def jump_error(model: Model, y: Tensor) -> Tensor:
     """About how far log p may be off for each row of `y` `(B, times, k)`, by its exact data."""
     dynamics, observation, errors = model.dynamics, model.evidence.observation, y.new_zeros(y.shape[:2])
-    is_given, may_jump = ~y.isnan().all(2), dynamics.noise_may_vary and dynamics.n <= LARGEST_STATE
-    if may_jump and is_given.any() and observation and observation.may_be_exact:
+    is_given = ~y.isnan().all(2)
+    if _may_jump(dynamics) and is_given.any() and observation and observation.may_be_exact:
         trials = _Trials(model)
         size = max(1, CALL_VALUES // (_EACH * dynamics.n * max(dynamics.d, y.shape[2], 32)))
         errors[is_given] = torch.cat([trials.errors(one.double()) for one in y[is_given].split(size)]).to(y)
@@ -92,15 +104,13 @@ class _Trials:
         slopes, moves = slopes.flatten(0, 1), _moves(self.model, x)
         across = _REACH * (self.inverses[rows.flatten()] @ (slopes @ moves[..., None]))[..., 0]
         shares, sizes = _jumps(self.model, x - across, x + across)
-        sizes = (sizes * slopes.any(1)[:, : sizes.shape[1]]).amax(1)
+        # A jump to no noise at all does no such harm.
+        sizes = (zeroed(sizes) * slopes.any(1)[:, : sizes.shape[1]]).amax(1)
         return (sizes * (-((2 * _REACH * (shares - 0.5)) ** 2) / 2).exp()).view_as(rows).median(1).values
 
 
 def _jumps(model: Model, starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
-    """Where each line meets one, as a share of its length, and the jump in each coordinate's log noise.
-
-    A jump to no noise at all does no such harm, and counts as none.
-    """
+    """Where each line meets one, as a share of its length, and the jump in each coordinate's log noise."""
 
     def sds(shares: Tensor) -> Tensor:
         values = _sigma(model, torch.lerp(starts, ends, shares[:, None])).values()
@@ -115,7 +125,7 @@ def _jumps(model: Model, starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
             break
         lines = lines.halved(zeroed(sds(lines.middle) / unit))
     is_jump = (lines.after - lines.before).abs() > _LEAST_JUMP
-    return lines.middle, zeroed((lines.after / lines.before).log().abs()) * is_jump
+    return lines.middle, torch.where(is_jump, (lines.after / lines.before).log().abs(), 0)
 
 
 def _moves(model: Model, x: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -15,8 +16,10 @@ from .._proposals.model import Model
 from .._proposals.runs import completely
 from .._smc.weights import normalised
 from .._training.series import Part
+from .resolution import unresolved_steps
 
 _COORDINATES = 64  # Of a large state, that stand for the rest.
+_JUDGED = 1024  # Paths, on which thin features are looked for.
 _CHANCE = 4.0  # Standard errors by which one of many moments may differ by chance.
 _LEAST_SD = 0.01  # Of a coordinate's range over time: what stands in for its sd where it is known exactly.
 _LEAST_WORTH = 30  # Independent paths, below which moments and their errors mean nothing.
@@ -82,6 +85,17 @@ class Rung:
     @property
     def blown_share(self) -> float:
         return max(one.tally.blown for one in self._rows) / self.count
+
+    @cached_property
+    def unresolved(self) -> float:
+        """The steps of a path that pass over a feature of the drift."""
+        found = [0.0]
+        for part in self.parts if self.model.dynamics.n <= _COORDINATES else ():
+            own = [self._picks[row] for row in part.rows.tolist()]
+            xs = torch.stack([one.xs[:, :_JUDGED] for one in own], 1)
+            weights = normalised(torch.stack([one.tally.log_weights[:_JUDGED] for one in own]))
+            found.append(unresolved_steps(part.model.chain, self.keep, xs, weights))
+        return max(found)
 
     def is_as_good_as(self, other: Rung) -> bool:
         """Whether its paths are worth about as much."""

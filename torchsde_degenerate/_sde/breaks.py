@@ -1,6 +1,7 @@
 """The times at which an SDE changes faster than a panel would notice: jumps, and brief inputs.
 
-Halving a step cannot reveal an input that both grids step over, so b and σ are scanned at fixed states.
+Halving a step cannot reveal an input that both grids step over, so b and σ are scanned at fixed states. So are
+the graph's comparisons of the time, which show an input however brief it is, and even while its size is zero.
 """
 
 from __future__ import annotations
@@ -14,6 +15,9 @@ from torch.nn.functional import pad
 
 from .._base.calculus import Bracket, zeroed
 from .._base.random import normal
+from .._compile.facts import switches
+from .._compile.kernels import Spec, for_lanes
+from .calls import bound
 from .chain import Chain
 from .grid import Grid
 
@@ -23,7 +27,7 @@ _SHIFTS = (0.1, 1.0)  # Of more probed states from the start, relative to its si
 _COLUMNS = 16  # Into which the values of a large state are summed.
 _AT_ONCE, _SUBJECTS = 8192, 32  # Times over all subjects in one call, and subjects in one scan.
 _STANDS_OUT = 3.0  # A cell that changes so much more than a neighbour may hold a jump.
-_BISECTIONS = 24
+_BISECTIONS, _MOST_SWITCHES = 24, 64
 _ROUNDING = 1e-5  # Of a value: a smaller change is no change.
 _MOST_MISFIT = 0.1  # Of a value's range over time: how far from a parabola it may be within a panel.
 
@@ -64,6 +68,7 @@ def _found(
     cells = min(max(_CELLS, _CELLS_PER_INTERVAL * len(times)), _MOST_CELLS)
     points = torch.linspace(0, 1, cells + 1, dtype=times.dtype, device="cpu")
     points = torch.cat([torch.lerp(times[0], times[-1], points), (times[1:] + times[:-1]) / 2]).unique()
+    switched, theirs = _switches(chain_on(Grid(times[[0, -1]])), points, len(states))
     values = scan(points)
     floor, margin, breaks = _ROUNDING * values.abs().amax(0), 1e-3 * span / cells, []
     jumps, places, whose = _jumps(scan, points, values, floor)
@@ -74,9 +79,43 @@ def _found(
         # Cuts that are no closer than the panels add nothing.
         found = torch.cat([times[:1], points[cuts], times[-1:]]).unique()
         is_close = found.diff() < span / panels
-        found = torch.cat([found[1:-1][is_close[1:] | is_close[:-1]], jumps[whose == subject]]).unique()
+        found = torch.cat([found[1:-1][is_close[1:] | is_close[:-1]], jumps[whose == subject]])
+        if len(known := switched[theirs == subject]):
+            found = torch.cat([found[(found[:, None] - known).abs().amin(1) > margin], known])
+        found = found.unique()
         breaks.append(tuple(found[(found > times[0] + margin) & (found < times[-1] - margin)].tolist()))
     return breaks
+
+
+def _switches(chain: Chain, points: Tensor, subjects: int) -> tuple[Tensor, Tensor]:
+    """The times at which a comparison of the time changes, and for which subjects.
+
+    One that changes very often, as in the search of a long table, is left to the scan.
+    """
+    code, like = chain.dynamics.code, chain.dynamics.times
+    if code.listing is None or (listing := switches(code.listing, 1, 0)) is None:
+        return points[:0], points[:0].long()
+    inlined, results = bound(code, chain.context), [Spec((len(listing.results),), torch.float64)]
+
+    def at(times: Tensor, groups: Tensor) -> Tensor:
+        leaves = [chain.start.example.flatten(1), times.to(like), *inlined.tables(groups.to(like.device), None)]
+        return for_lanes(listing, leaves, results, len(times), points.device)[0].expand(len(times), -1)
+
+    found: list[tuple[Tensor, Tensor]] = []
+    for subject in torch.arange(subjects, device=points.device).split(1):
+        times = points[:0]
+        for _ in range(2):  # The middle of a brief pulse shows its two ends.
+            own = torch.cat([points, times]).unique()
+            values = at(own, subject)
+            changes = values[1:] != values[:-1]
+            cells, columns = (changes & (changes.sum(0) <= _MOST_SWITCHES)).nonzero().unbind(1)
+            brackets = Bracket(own[cells], own[cells + 1], values[cells, columns], values[cells + 1, columns])
+            for _ in range(_BISECTIONS * bool(len(cells))):
+                brackets = brackets.halved(at(brackets.middle, subject).gather(1, columns[:, None])[:, 0])
+            times = brackets.high.unique()
+        found.append((times, subject.expand(len(times))))
+    times, whose = map(torch.cat, zip(*found))
+    return times, whose
 
 
 def _values(chain_on: Callable[[Grid], Chain], states: Tensor, span: Tensor, times: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +15,7 @@ from torch import Tensor
 from .._base.guarding import is_guarded, wants_cause
 from .._base.linalg import by_row, for_rows
 from .._compile.code import Code, Function, inlined
+from .._compile.facts import degrees
 from .._compile.graph import Listing, Untraceable
 from .._compile.kernels import Spec
 from .._compile.session import may_compile, present
@@ -47,10 +49,10 @@ class Call:
             groups = context.blocks(None, x)
         tables: Any = [one.select(groups) if isinstance(one, Grouped) else one for one in (*rows, times)]
         if (code := self._code(x, tables)) is not None:
-            bound, is_own_time = self._bound(code), tables[-1] is not None and len(tables[-1].values) > 1
+            is_own_time = tables[-1] is not None and len(tables[-1].values) > 1
             if code.operations > _FEW_OPERATIONS or is_own_time or context.varies(self.part):
-                leaves = [x, *[one for one in tables if one is not None], *bound.tables(groups, z)]
-                results = code(leaves, len(x), x.device)
+                leaves = [x, *[one for one in tables if one is not None]]
+                results = code([*leaves, *bound(code, context).tables(groups, z)], len(x), x.device)
                 if not (code.can_fail and wants_cause() and results[0].isnan().any()):
                     return results
         *others, when = (one.of(None) if isinstance(one, Grouped) else one for one in tables)
@@ -60,12 +62,20 @@ class Call:
         arguments = [x, *[for_rows(one, x) for one in others]]
         return context.guarded_call(self.part, function, arguments, self.safe, groups, z, when)
 
+    @property
+    def degree(self) -> float:
+        """In x, as `degrees` gives it. It is ∞ until a call has traced it."""
+        try:
+            return max(degrees(self.traceable().listing, [0]))
+        except Untraceable:
+            return math.inf
+
     def traceable(self) -> Inlined:
         session = present()
         code = session and session.known.get((Call, self.part, self.key, torch.float64), [None])[0]
         if code is None or code.listing is None:
             raise Untraceable
-        return self._bound(code)
+        return bound(code, self.context)
 
     def select(self, groups: Tensor) -> Call:
         context = self.context.select(groups) if self.context.size > 1 else self.context
@@ -83,24 +93,26 @@ class Call:
         is_same = code.specs == tuple(Spec.of(one) for one in (x, *rows, times) if one is not None)
         return code if is_same and code.listing is not None else None
 
-    def _bound(self, code: Code) -> Inlined:
-        context, captured, varied = self.context, list[Grouped](), list[_Placement]()
-        tabled = [(storage(tensor), tensor, table) for tensor, table in context.tables()]
-        for place, flat in enumerate(code.captured):
-            table, own = Grouped(flat[None]), storage(flat)
-            for _, tensor, (values, index) in (one for one in tabled if one[0] == own):
-                placement = _Placement.of(place, flat, 0, tensor)
-                if not placement.is_whole:  # It shares its storage, as a view does.
-                    values, index = placement.into(table.of(None), Grouped(values, index).of(None)), None
-                table = Grouped(values.reshape(len(values), -1), index)
-            captured.append(table)
-            for number, effect in enumerate(context.effects):
-                varied += [_Placement.of(place, flat, number, effect.tensor)] * (
-                    storage(effect.tensor) == own
-                )
-        assert code.listing is not None
-        effects = context.effect_tables() if varied else None
-        return Inlined(code.listing, code.results, tuple(captured), effects, tuple(varied))
+
+def bound(code: Code, context: Context) -> Inlined:
+    """With the tables that stand for its captured tensors."""
+    captured, varied = list[Grouped](), list[_Placement]()
+    tabled = [(storage(tensor), tensor, table) for tensor, table in context.tables()]
+    for place, flat in enumerate(code.captured):
+        table, own = Grouped(flat[None]), storage(flat)
+        for _, tensor, (values, index) in (one for one in tabled if one[0] == own):
+            placement = _Placement.of(place, flat, 0, tensor)
+            if not placement.is_whole:  # It shares its storage, as a view does.
+                values, index = placement.into(table.of(None), Grouped(values, index).of(None)), None
+            table = Grouped(values.reshape(len(values), -1), index)
+        captured.append(table)
+        for number, effect in enumerate(context.effects):
+            varied += [_Placement.of(place, flat, number, effect.tensor)] * (
+                storage(effect.tensor) == own
+            )
+    assert code.listing is not None
+    effects = context.effect_tables() if varied else None
+    return Inlined(code.listing, code.results, tuple(captured), effects, tuple(varied))
 
 
 class _Placement(NamedTuple):
@@ -163,6 +175,12 @@ class Inlined:
                     own.of(None) if isinstance(own, Grouped) else own, values[one.effect]
                 )
         return tables
+
+
+def reasons() -> dict[str, str]:
+    """By part, why the calls of this session that have no listing have none."""
+    known = getattr(present(), "known", {})
+    return {key[1]: own[0].reason for key, own in known.items() if key[0] is Call and own[0].reason}
 
 
 def side_by_side(tables: Any, rows: slice, count: int, groups: int) -> Any:

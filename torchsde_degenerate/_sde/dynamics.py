@@ -9,8 +9,10 @@ from __future__ import annotations
 import copy
 import dis
 import inspect
+import itertools
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping
+from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from types import CodeType
 from typing import Any
@@ -21,8 +23,9 @@ from torch import Tensor
 from .._base.calculus import differentiating
 from .._base.errors import FINER, TooCoarse
 from .._base.inputs import check_choice, check_count, check_real, check_shape, model_times
+from .._base.limits import LARGEST_STATE
 from .._compile.code import Code
-from .._compile.facts import degrees
+from .._compile.facts import degrees, may_jump
 from .._compile.session import session
 from .modes import evaluating
 from .noise import Dense, Diagonal, Product, Projection, Sigma, distinct
@@ -71,12 +74,11 @@ class Dynamics:
 
         # An odd batch size that is not n exposes a result which only broadcasts to the right shape.
         self._example = probe = x[:1].flatten(1).repeat(5 if self.size == 3 else 3, 1)
+        if torch.is_grad_enabled() and self.size <= LARGEST_STATE:
+            with suppress(Exception):  # A value that the SDE computes once and keeps then shows its origin.
+                self._probe(probe, noise_size, torch.enable_grad)
         try:
-            try:
-                self._probe(probe, noise_size)
-            except RuntimeError:  # A force may be the gradient of a potential, as `sdeint` allows.
-                self.methods = {name: partial(_with_autograd, fn) for name, fn in self.methods.items()}
-                self._probe(probe, noise_size)
+            self._adapt(probe, noise_size)
         except (RuntimeError, IndexError) as error:
             raise ValueError(
                 f"The SDE failed on a batch of {len(probe)} states of shape {self.state_shape}, {x.dtype}, "
@@ -85,8 +87,19 @@ class Dynamics:
             ) from error
         self.noise_shape = self.state_shape if self.diagonal else (self.d,)
 
-    def _probe(self, x: Tensor, noise_size: int | None) -> None:
-        with torch.no_grad(), evaluating(self.sde):
+    def _adapt(self, x: Tensor, noise_size: int | None) -> None:
+        """To what `sdeint` allows: a layer that takes only float32 times, and a force that is a gradient."""
+        plain = self.methods
+        autograd = {name: partial(_with_autograd, one) for name, one in plain.items()}
+        *earlier, last = itertools.product([plain, autograd], [self.times, self.times.to(x.dtype)])
+        for self.methods, self.times in earlier:
+            with suppress(RuntimeError):
+                return self._probe(x, noise_size)
+        self.methods, self.times = last
+        self._probe(x, noise_size)
+
+    def _probe(self, x: Tensor, noise_size: int | None, mode: Any = torch.no_grad) -> None:
+        with mode(), evaluating(self.sde):
             self.d = self.size if self.diagonal else self._count_channels(x, noise_size)
             self.given(self.times[0], x)[1].apply(x.new_zeros(len(x), self.d))
             self._coupled = self.sde.sde_type == "stratonovich" and self._is_coupled(x)
@@ -154,6 +167,16 @@ class Dynamics:
             return math.inf, math.inf
         found = degrees(listing, variables)
         return max(found[: self.size]), max(found[self.size :])
+
+    @property
+    def may_jump(self) -> tuple[bool, bool]:
+        """Whether b can as the state moves, and whether σ can."""
+        found = [True] * (self.size + 1) if self.code.listing is None else may_jump(self.code.listing, [0])
+        return any(found[: self.size]), any(found[self.size :])
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.code.listing is not None
 
     @property
     def noise_may_vary(self) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from .._base.calculus import magnitude, zeroed
+from .._base.deadline import check_time
 from .._base.limits import BATCH_VALUES, CALL_VALUES, paths_within_budget
 from .._base.random import draw_seed, seeded, systematic
 from .._proposals.model import Model
@@ -133,6 +134,7 @@ class Trainer:
         try:
             with self._training(network):
                 for rate in rates:
+                    check_time()
                     rows = slice(done * self.batch_size, (done + 1) * self.batch_size)
                     batch = points[rows] if order is None else points.index_select(0, order[rows])
                     losses[done] = self._descend(network, self._squared_error(batch), rate)

@@ -39,6 +39,7 @@ _LIKELY_OF = 512  # Trial conditions, among which y must be no outlier.
 _TYPICAL = 4  # Trial conditions that stand for all, when the steps are chosen.
 _KEPT = 0.7  # The share of its ESS that a control must keep on another grid.
 _WHOLE_PATHS = 0.1  # The ESS of a series without resampling, from which whole paths can be learned from.
+_MOST_COST = 100.0  # The relative variance of a weight, up to which more compiled paths beat a network.
 _RARE_ROUTE = 0.03  # The share of that which a route leaves, below which it must be searched for.
 
 
@@ -225,7 +226,7 @@ class Schedule:
             self.parts = None
             trainer.model = replace(parts[0].model, resamples=False, shares=trainer.model.shares)
             self._for_one(y)
-        elif guided and (any(part.has_poor_guide for part in parts) or trainer.budget or self.wanted):
+        elif guided and (any(map(_needs_network, parts)) or trainer.budget or self.wanted):
             paths, shown = intervals.around_reference(guided[0]), guided[0].shown(y)[:1]
             network = with_networks(guided[0], paths, shown, trainer.generator, None).control.network
 
@@ -252,3 +253,7 @@ class Schedule:
             efficiency(one, one.data, 1024, self.trainer.generator) for one in (whole, free)
         )
         return bool(without > _WHOLE_PATHS and with_route < _RARE_ROUTE * without)
+
+
+def _needs_network(part: Part) -> bool:
+    return part.has_poor_guide and (part.cost > _MOST_COST or not part.model.dynamics.is_compiled)

@@ -27,6 +27,7 @@ from .tails import check_start_tail
 CAUTIOUS = Shares(free=0.06, kicked=0.03)
 _EXPLORING = Shares(free=0.4, kicked=0.3)  # In a pilot run that looks for modes which the guide lacks.
 _PILOT_PATHS, _EXPLORING_PATHS, _DECIDING_PATHS = 512, 1024, 2048
+_CHEAP_WORK, _MOST_PATHS = 2**19, 2**14  # Steps of compiled paths that take about 20 ms, and paths in them.
 _SUSPICIOUS = 1e-4  # The share of a filter's weight far from the guide, from which other modes are sought.
 _MOST_STRAYED = 0.01  # The share of the law that may lie outside the guide's modes.
 # Relative variances of the weights, from which something is done. Caution costs little at the start.
@@ -45,6 +46,7 @@ class Part(NamedTuple):
     rows: Tensor
     model: Model
     has_poor_guide: bool = False
+    cost: float = 0.0  # The relative variance of a path's weight.
 
 
 def adapt(model: Model, y: Tensor, negligible: float = _SUSPICIOUS) -> list[Part]:
@@ -105,13 +107,14 @@ def _guided(rows: Tensor, model: Model, negligible: float) -> Part:
     pilot = explorer = run_pilot(bare, _PILOT_PATHS, generator)
     if not _is_linear(bare, given):
         pilot, explorer = _explored(pilot, smoother.prior, negligible, generator)
+        explorer = _second_opinion(pilot, explorer, given, generator)
     is_poor = pilot.cost > max(_UNEVEN_TOTAL, SMOOTH * len(pilot.costs))
     if has_poor_guide := is_poor or _lacks_a_mode(pilot, explorer):
         chosen = _safest(pilot, explorer, generator)
         if len(lost := (chosen.log_z == -math.inf).nonzero()):
             row = int(lost[0])
             raise ValueError(model.evidence.impossible(int(chosen.bottleneck[row]), int(rows[row]), row))
-        best = chosen.model
+        best, cost = chosen.model, chosen.cost
     else:
         uneven_nodes = frozenset(node for node, cost in pilot.costs.items() if cost > _UNEVEN_INTERVAL)
         if (
@@ -122,26 +125,39 @@ def _guided(rows: Tensor, model: Model, negligible: float) -> Part:
             uneven_nodes |= {0}
         has_poor_guide = len(pilot.model.series_guide.modes) > 1
         shares = CAUTIOUS if has_poor_guide else _caution(pilot, given) if uneven_nodes - {0} else Shares()
-        best = replace(pilot.model, uneven_nodes=uneven_nodes, shares=shares)
+        best, cost = replace(pilot.model, uneven_nodes=uneven_nodes, shares=shares), pilot.cost
     evidence = replace(model.evidence, early_steps=best.evidence.early_steps)
     best = best.steered(network=model.control.network)
     if not model.resamples:  # It was trained on whole paths.
         best = replace(best, shares=model.shares, uneven_nodes=frozenset(), resamples=False)
-    return Part(rows, replace(best, evidence=evidence), has_poor_guide)
+    return Part(rows, replace(best, evidence=evidence), has_poor_guide, cost)
 
 
 def _is_linear(model: Model, given: Given) -> bool:
-    """Whether the guide's linear-Gaussian model is the true one on the trial states, far-flung ones too."""
-    observation, guide = model.evidence.observed, model.series_guide
-    if not observation.is_affine.all() or any(site.potential.gaussian() is None for site in given.sites()):
+    """Whether the graph shows that the guide's linear-Gaussian model is the true one."""
+    (drift, noise), sites = model.dynamics.degrees(), given.sites()
+    if drift > 1 or noise > 0 or model.chain.change is not None or model.chain.context.effects:
         return False
-    for k in range(0, guide.nodes[-1], 1 + guide.nodes[-1] // 4):
-        first, middle, last = (model.chain.transition(k, x) for x in _segments(model))
-        rounding = 100 * observation.eps * (first.b.abs() + last.b.abs()).amax(0)
-        is_affine = ((first.b + last.b - 2 * middle.b).abs() <= rounding).all()
-        if not is_affine or not torch.equal(first.sigma.values(), last.sigma.values()):
-            return False
-    return True
+    return all(one.potential.gaussian() and one.potential.reading.observe.degree <= 1 for one in sites)
+
+
+def _many(model: Model, least: int) -> int:
+    """Paths for a run that looks for rare routes. Compiled steps on a short grid allow many."""
+    affordable = _CHEAP_WORK // (model.series_guide.nodes[-1] + 1) * model.dynamics.is_compiled
+    return max(least, min(affordable, _MOST_PATHS))
+
+
+def _second_opinion(pilot: Pilot, explorer: Pilot, given: Given, generator: torch.Generator) -> Pilot:
+    """A filter of the SDE's own paths if it sees a route that the guide loses, and otherwise `explorer`.
+
+    It owes nothing to the guide. It is tried where paths are cheap, or an intervention can part them.
+    """
+    model, guide = pilot.model, pilot.model.series_guide
+    paths = _many(model, _EXPLORING_PATHS * (model.chain.change is not None))
+    if given.landings or paths < _EXPLORING_PATHS or _lacks_a_mode(pilot, explorer):
+        return explorer
+    plain = run_pilot(model.steered(guide=guide.muted()), paths, generator, guide)
+    return plain if _lacks_a_mode(pilot, plain) else explorer
 
 
 def _segments(model: Model) -> tuple[Tensor, Tensor, Tensor]:
@@ -199,14 +215,17 @@ def _safest(pilot: Pilot, explorer: Pilot, generator: torch.Generator) -> Pilot:
 
     A run that loses a mode looks cheap for that very reason.
     """
-    model, guide = pilot.model, pilot.model.series_guide
-    unguided = run_pilot(model.steered(guide=guide.muted()), _DECIDING_PATHS, generator, guide)
+    model, guide, paths = pilot.model, pilot.model.series_guide, _many(pilot.model, _DECIDING_PATHS)
+    unguided = run_pilot(model.steered(guide=guide.muted()), paths, generator, guide)
     if _lacks_a_mode(pilot, explorer) or _lacks_a_mode(pilot, unguided):
-        guided = run_pilot(replace(model, shares=_EXPLORING), _DECIDING_PATHS, generator)
-        is_lost = (unguided.log_z < torch.maximum(guided.log_z, explorer.log_z) - _LOST).any()
-        is_lost |= unguided.cost > max(_HOPELESS, 3 * guided.cost) and not _deficit(guided, unguided)
-        return guided if is_lost or _deficit(unguided, guided) else unguided
-    guided = run_pilot(replace(model, shares=CAUTIOUS), _DECIDING_PATHS, generator)
+        guided = run_pilot(replace(model, shares=_EXPLORING), paths, generator)
+        # In a run that is worth few paths, one of them can pass for a mode.
+        is_fluke = (explorer.strayed < explorer.variance).all() and not _deficit(pilot, explorer)
+        if not is_fluke or _lacks_a_mode(pilot, guided) or _lacks_a_mode(pilot, unguided):
+            is_lost = (unguided.log_z < torch.maximum(guided.log_z, explorer.log_z) - _LOST).any()
+            is_lost |= unguided.cost > max(_HOPELESS, 3 * guided.cost) and not _deficit(guided, unguided)
+            return guided if is_lost or _deficit(unguided, guided) else unguided
+    guided = run_pilot(replace(model, shares=CAUTIOUS), paths, generator)
     return min(guided, unguided, key=lambda one: one.cost + _DECIDING_PATHS * _deficit(one, guided))
 
 

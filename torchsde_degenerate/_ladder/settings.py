@@ -1,0 +1,45 @@
+"""The numbers in the user's code, which show whether it is still the model that steps were chosen for."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .._base.calculus import zeroed
+from .._base.naming import named_tensors
+from .._proposals.model import Model
+
+_MOVED = 0.05  # The relative change after which the steps are checked again.
+_PROBED = 8  # Trial states, on which code that has no graph is run at every time.
+
+
+def settings(model: Model) -> list[Tensor] | None:
+    """The tensors that it holds, and the numbers in its graph or else its values. Given steps need none."""
+    chain = model.chain
+    if chain.grid.steps.are_given:
+        return None
+    with model.running():
+        code, observation = chain.dynamics.code, model.evidence.observation
+        owned = named_tensors({name: one for name, one in model.owners().items() if code.listing is None or name})
+        found = [*{id(one): one for _, one in owned}.values(), *code.captured]
+        if code.listing is not None:
+            numbers = [float.fromhex(one.value) for one in code.listing.lines if one.op == "constant"]
+            found += torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        else:
+            x = chain.start.example.flatten(1) if observation is None else observation.pool.states
+            times = chain.grid.shown_times[: None if chain.dynamics.reads_time else 1]
+            found += chain.probe(x[:: 1 + len(x) // _PROBED], times.to(chain.dynamics.times))
+        return [zeroed(one.detach().to("cpu", torch.float64, copy=True)) for one in found if not one.is_complex()]
+
+
+def has_moved(model: Model, before: list[Tensor] | None) -> bool:
+    """Any move counts if the SDE reads the time, since it may be that of a jump."""
+    with model.running():
+        now, share = settings(model), _MOVED * (not model.dynamics.reads_time)
+    if before is None or now is None:
+        return False
+    if [one.shape for one in before] != [one.shape for one in now]:
+        return True
+    return any(
+        ((new - old).abs() > share * (old.abs() + old.abs().median())).any() for old, new in zip(before, now)
+    )
