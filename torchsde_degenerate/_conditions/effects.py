@@ -29,7 +29,7 @@ def read_effects(
     """Names with no values get sds from which a search can start. `supports` set the effects' scales."""
     effects: list[Effect] = []
     for key, value in _entries(given):
-        block = []
+        block: list[Effect] = []
         for name in [key] if isinstance(key, str) else key:
             tensor = find(name)
             if any(tensor is one for one in covariates) or not tensor.is_floating_point():

@@ -63,7 +63,7 @@ def log_joint(model: Model, rows: Tensor, z: Tensor) -> Tensor:
 def climb(model: Model, rows: Tensor, start: Peaks, rounds: int) -> Peaks:
     """Every group takes two rounds, so that the result is smooth in θ near the `start`'s own."""
     z, root, identity = start.z.clone(), start.root.clone(), identity_like(start.root[0])
-    i, j = torch.triu_indices(*identity.shape, 1, device=z.device)
+    i, j = torch.triu_indices(len(identity), len(identity), 1, device=z.device)
     moves = _WIDTH * torch.cat([identity, identity[i] + identity[j]])
     stencil, size = torch.cat([0 * moves[:1], moves, -moves]), len(identity)
     step, heights = torch.zeros_like(z), torch.full_like(start.value, -math.inf)

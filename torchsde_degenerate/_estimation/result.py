@@ -119,7 +119,7 @@ class Estimate:
             raise ValueError("This estimate has no random effects. Pass random_effects to estimate.")
         import pandas
 
-        columns = {}
+        columns: dict[str, list[float]] = {}
         for name, means in self.effects.items():
             sds = self._effect_sds.get(name, math.nan * means)  # Earlier releases saved none.
             for label, mean, sd in zip(

@@ -76,6 +76,6 @@ class Filtered:
         tables += [dynamics.shaped(answers.predicted_mean), dynamics.shaped(answers.predicted_std)]
         y, *tables = (grid.gathered(table).to(dynamics.like) for table in (y, *tables))
         at = grid.requested[-1:] if grid.at is None else grid.at.squeeze(0)
-        names: dict[str, Any] = {"labels": model.labels, "subjects": model.chain.context.subject_names}
-        tables = [one.transpose(0, 1) if is_batch else one[0] for one in tables]
-        return cls(at.clone(), y if is_batch else y[0], *tables, **names)
+        fields: list[Any] = [one.transpose(0, 1) if is_batch else one[0] for one in tables]
+        fields += [model.labels, model.chain.context.subject_names]
+        return cls(at.clone(), y if is_batch else y[0], *fields)
