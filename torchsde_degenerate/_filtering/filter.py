@@ -117,7 +117,9 @@ def _within_blocks(sweep: Sweep, answers: Answers, is_seen: Tensor) -> Answers:
     earlier = torch.cat([depths.new_zeros(1), depths[:-1]])
     for depth in range(1, int(depths.max()) + 1):
         cuts = is_cut | (is_seen & (depths == depth))
-        found = _swept(sweep.model, cuts[None], sweep.count, sweep.generator, {**sweep.kept, **sweep.restarts})[1]
+        found = _swept(
+            sweep.model, cuts[None], sweep.count, sweep.generator, {**sweep.kept, **sweep.restarts}
+        )[1]
         for name, table, new in zip(Answers._fields, answers, found):
             places = (earlier if name.startswith(("predicted", "residuals")) else depths) == depth
             table[:, places] = torch.minimum(table, new)[:, places] if name == "sizes" else new[:, places]

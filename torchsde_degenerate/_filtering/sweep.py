@@ -134,9 +134,7 @@ class Sweep(Observer):
         x = self._forecast.x.unflatten(0, (len(y), -1))
         return draws[:, shown], residuals, x.mean(1), x.std(1)
 
-    def _filtered(
-        self, place: int, particles: Particles, twist: Tensor | None
-    ) -> tuple[Tensor, ...]:
+    def _filtered(self, place: int, particles: Particles, twist: Tensor | None) -> tuple[Tensor, ...]:
         """Where a group has no datum, its particles are bound for the next, so the forecast stands in."""
         groups, is_cut = particles.groups, self.is_cut[:, place, None]
         x, free = (one.unflatten(0, (groups, -1)) for one in (particles.x, self._forecast.x))
