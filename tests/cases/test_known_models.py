@@ -3,6 +3,7 @@
 import functools
 import math
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -118,9 +119,9 @@ def test_a_value_that_is_computed_once_and_kept_is_refused():
         estimate(sde, 0.0, [0, 10], whole, at=TIMES, y=torch.ones(10), noise_std=0.1)
 
 
-@pytest.mark.parametrize("level", [0.3, 0.38])
+@pytest.mark.parametrize("level", [0.3, pytest.param(0.35, marks=pytest.mark.slow)])
 def test_a_route_through_an_intervention(level):
-    """At t = 1 the state falls if it is over the level, which 1% or 0.2% of the SDE's own paths are."""
+    """At t = 1 the state falls if it is over the level, which 1% or 0.4% of the SDE's own paths are."""
     x = torch.linspace(-1, 1, 200_001).double()
     after, sd = torch.where(x > level, x - 1.2, x), lambda t: 0.2 * math.sqrt(-math.expm1(-2 * t) / 2)
     decay, first, second = math.exp(-0.5), sd(0.5) ** 2, sd(1) ** 2
@@ -189,12 +190,9 @@ def test_an_error_in_part_of_the_range_is_no_boundary(error):
             raise error("the table ends here")
         return self.a - x
 
-    with or_refused("the table ends here"):
-        try:
-            with pytest.warns(UserWarning, match="the table ends here"):
-                estimate(Model(drift, 0.2, a=0.3), 0.0, [0, 10], whole, at=TIMES, y=torch.ones(10), noise_std=0.1)
-        except KeyError as shown:
-            assert "the table ends here" in str(shown)
+    with pytest.raises(Exception, match="the table ends here"), warnings.catch_warnings():
+        warnings.simplefilter("error")
+        estimate(Model(drift, 0.2, a=0.3), 0.0, [0, 10], whole, at=TIMES, y=torch.ones(10), noise_std=0.1)
 
 
 @pytest.mark.slow

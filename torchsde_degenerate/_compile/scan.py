@@ -44,7 +44,7 @@ Handler = Callable[[int, State], Any]
 Steps = Sequence[int] | np.ndarray
 
 FLAG = "flag"  # The entry by which a kernel marks the lanes that need more: `on_flag`, or another round.
-_LEAST_STEPS = 3  # A kernel that runs less often is not worth tracing.
+LEAST_STEPS = 3  # A kernel that runs less often is not worth tracing.
 _MOST_RANDOM = 64  # Numbers for each lane. More are drawn by torch, on its device.
 
 
@@ -120,7 +120,7 @@ class Scan:
         self.schedule = np.stack([0 * when, table[when, self.which], steps[when]], 1).astype(
             np.int64, order="C"
         )
-        least = (1 if is_hot else _LEAST_STEPS) if may_compile() else math.inf
+        least = (1 if is_hot else LEAST_STEPS) if may_compile() else math.inf
         self.runners = [
             _Runner(one, self, column[column >= 0], least) if isinstance(one, Kernel) else one
             for one, column in zip(stages, table.T)

@@ -27,7 +27,7 @@ from .._sde.projection import row_basis
 from .._sde.transitions import Transition, standard_log_density
 from .._smc.protocols import Draw, Particles, StepLaw
 from .audit import Audit
-from .roots import Limits, Solver
+from .roots import Limits, Roots, Solver
 from .window import SECANT_STEP, Ahead, Shape, Window
 
 LANDED = "has_landed"  # The entry of memory that marks the particles which must be on y.
@@ -76,13 +76,16 @@ class Root(NamedTuple):
 
 @dataclass
 class Aim:
-    """A window with its `y`, as a kernel's tables or one row of them. `frame` and `unit` are its `Shape`'s."""
+    """A window with its `y`, as a kernel's tables or one row of them. The last five are its `Shape`'s."""
 
     ahead: Ahead
     y: Tensor
     rounding: Tensor
+    eps: float
     frame: Tensor
     unit: Tensor
+    delta: Tensor
+    radius: Tensor
     is_affine: bool
 
     @classmethod
@@ -91,11 +94,16 @@ class Aim:
         windows, first = [one.window for one in landings], landings[0]
         rows = [[target.row for target in one.targets for _ in target.columns] for one in windows]
         y = first.data.mT[rows, first.window.columns].mT
-        frame, unit = (
-            torch.stack([getattr(one.shape, name) for one in landings]) for name in ("frame", "unit")
-        )
-        rounding = first.window.observation.rounding(zeroed(y), first.window.columns)
-        return cls(Ahead.of(windows), y, rounding, frame[:, None], unit[:, None], first.shape.is_affine)
+        shapes, observation = [one.shape for one in landings], first.window.observation
+        tables = [torch.stack([getattr(one, name) for one in shapes])[:, None] for name in ("frame", "unit")]
+        tables += y.new_tensor([[[one.delta, one.radius]] for one in shapes]).split(1, 2)
+        rounding = observation.rounding(zeroed(y), first.window.columns)
+        return cls(Ahead.of(windows), y, rounding, observation.eps, *tables, is_affine=first.shape.is_affine)  # type: ignore[misc]
+
+    def limits(self, like: Tensor) -> Limits:
+        """Of a search, for the rows of `like`."""
+        y, rounding = by_row(self.y, like), by_row(self.rounding, like)
+        return Limits(self.unit, 8 * rounding, self.eps * y.abs(), self.delta)
 
     def slopes(self, transition: Move, num: int) -> Tensor:
         """∂G/∂w at w = 0, `(N or 1, k, size)`. They only choose the frame, and suggest the root."""
@@ -177,8 +185,8 @@ class Landing:
                     self.inspect(slopes, miss, transition)
         return self.along(line, root, memory[LANDED], generator)
 
-    def along(self, line: Line, root: Root | None, landed: Tensor, generator: torch.Generator | None) -> Draw:
-        """The window's first step. Without a `root`, one is sought on a curve."""
+    def along(self, line: Line, root: Root | Roots | None, landed: Tensor, generator: torch.Generator | None) -> Draw:
+        """The window's first step. Without a `root`, one is sought on a curve, after any `Roots` so far."""
         noise, log_weight, hits = self._land(self.window, line, root, generator)
         changed = {LANDED: hits & landed, self.plan: noise.roll(-self.window.d, 1)}
         return Draw(noise[:, : self.window.d], log_weight - line.log_free, changed)
@@ -195,11 +203,11 @@ class Landing:
         return line.miss(a)
 
     def _land(
-        self, window: Window, line: Line, root: Root | None, generator: torch.Generator | None
+        self, window: Window, line: Line, root: Root | Roots | None, generator: torch.Generator | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The window's noise, its log weight, and where it is sure to hit."""
         with torch.no_grad():
-            root = root or self._solve_curve(window, line, generator)
+            root = root if isinstance(root, Root) else self._solve_curve(window, line, root, generator)
         noise, log_weight, found = line.noise(root.a), root.log_weight, root.log_weight > -math.inf
         if torch.is_grad_enabled() and found.any():
             rows = found.nonzero()[:, 0]
@@ -208,7 +216,7 @@ class Landing:
             log_weight = log_weight.index_add(0, rows, smooth - smooth.detach())
         return noise, log_weight, root.hits
 
-    def _solve_curve(self, window: Window, line: Line, generator: torch.Generator | None) -> Root:
+    def _solve_curve(self, window: Window, line: Line, roots: Roots | None, generator: torch.Generator | None) -> Root:
         shape, y = self.shape, by_row(line.y, line.free)
         if window.first == self.steps[0]:
             zero = torch.zeros_like(y)
@@ -223,19 +231,14 @@ class Landing:
             lambda rows, a: self._miss(window, line.select(by_row(rows, a)), a),
             partial(_for_kernel, line) if is_traced and may_compile() else None,
             log_prior,
-            Limits(
-                shape.unit[None],
-                8 * by_row(self.aim.rounding, y),
-                window.observation.eps * y.abs(),
-                y.new_full((1, 1), shape.delta),
-            ),
+            self.aim.limits(y),
             shape.radius,
             _MANY_STARTS if shape.is_folded or len(self.steps) > 1 else _FEW_STARTS,
             window.chain.dynamics.n * (1 + window.d) + window.size * len(shape.unit),
             generator,
             self.is_sparse,
         )
-        return Root(*solver.draw())
+        return Root(*solver.draw(roots))
 
     def _along(self, window: Window, line: Line, a: Tensor) -> Tensor:
         """∂G/∂a, with a graph."""

@@ -28,9 +28,9 @@ RowFunction = Callable[
     [Tensor, Tensor], Tensor
 ]  # Of the particles' indices, and equal runs of points for each.
 
-_START_SD = 2.2  # Wider than the standard normal that weighs the roots.
+START_SD = 2.2  # Wider than the standard normal that weighs the roots.
 _SPARSE_START_SD = 4.5  # Where a start must itself fall as far out as the root, or be dropped.
-_MOST_ITERATIONS = 40
+MOST_ITERATIONS = 40
 _LONGEST_STEP = 4.0  # At first. It doubles with each iteration.
 # Shares of Newton's step after each failure; a root may lie on a jump.
 _RETREATS = (1.0, 0.98, 0.5, 0.2, 0.05)
@@ -49,6 +49,11 @@ class Roots(NamedTuple):
     logdet: Tensor  # Of the function's slopes there; NaN where no root was found.
     sign: Tensor  # Of their determinant, which tells the two sides of a fold apart.
 
+    def hold(self, a: Tensor, sign: Tensor, radius: Tensor | float) -> Tensor:
+        """Whether any of each particle's `(N, starts, ...)` is the root at `a`."""
+        close = (self.limit - a[:, None]).abs().amax(2) < radius
+        return (close & (self.sign == sign[:, None]) & self.logdet.isfinite()).any(1)
+
 
 class Limits(NamedTuple):
     unit: Tensor  # The usual slope of each of the k values, `(1, k)`.
@@ -60,7 +65,7 @@ class Limits(NamedTuple):
         return self._replace(rounding=self.rounding[rows], enough=self.enough[rows])
 
 
-class _Search(NamedTuple):
+class Search(NamedTuple):
     """Where Newton's method stands, from one start. It has `found` a root, or `is_going`, or has failed."""
 
     a: Tensor
@@ -75,7 +80,7 @@ class _Search(NamedTuple):
     is_going: Tensor
 
     @classmethod
-    def at(cls, a: Tensor) -> _Search:
+    def at(cls, a: Tensor) -> Search:
         zero, one = torch.zeros_like(a), torch.ones_like(a[:, 0])
         slopes = a.new_zeros(*a.shape, a.shape[1])
         return cls(
@@ -91,7 +96,14 @@ class _Search(NamedTuple):
             one > 0,
         )
 
-    def improved(self, miss: Callable[[Tensor], Tensor], limits: Limits, is_traced: bool) -> _Search:
+    def roots(self, starts: int) -> Roots:
+        """For particles that have so many searches each."""
+        slopes = self.slopes
+        sign, logdet = slopes.slogdet() if slopes.shape[1] > 1 else (slopes.sign(), slopes.abs().log())
+        columns = self.a, self.a + self.step, torch.where(self.found, logdet.flatten(), math.nan), sign.flatten()
+        return Roots(*(one.unflatten(0, (-1, starts)) for one in columns))
+
+    def improved(self, miss: Callable[[Tensor], Tensor], limits: Limits, is_traced: bool) -> Search:
         """A step is kept only if it brings the miss down."""
         unit, rounding, enough, _ = (for_rows(one, self.a) for one in limits)
         trial = torch.addcmul(self.a, self.step, self.share[:, None])
@@ -110,10 +122,10 @@ class _Search(NamedTuple):
         share = a.new_tensor(_RETREATS)[retreat.long()] * (self.longest / length).clamp_max(1)
         is_going = self.is_going & ~found & length.isfinite() & (failures < len(_RETREATS))
         best = torch.where(better, size, self.best)
-        return _Search(a, missed, slopes, step, share, 2 * self.longest, best, failures, found, is_going)
+        return Search(a, missed, slopes, step, share, 2 * self.longest, best, failures, found, is_going)
 
 
-def _improved(line: Any, limits: Limits, search: _Search) -> dict[str, Any]:
+def _improved(line: Any, limits: Limits, search: Search) -> dict[str, Any]:
     search = search.improved(line.miss, limits, True)
     return {"search": search, FLAG: search.is_going}
 
@@ -171,17 +183,20 @@ class Solver:
     generator: torch.Generator | None
     is_sparse: bool = False
 
-    def draw(self) -> tuple[Tensor, Tensor]:
-        """One root `(N, k)` for each particle, and the log of an unbiased Σ_roots prior / |det slopes|."""
+    def draw(self, roots: Roots | None = None) -> tuple[Tensor, Tensor]:
+        """One root `(N, k)` for each particle, and the log of an unbiased Σ_roots prior / |det slopes|.
+
+        `roots` are those of the first search, if it has been made.
+        """
         rows = torch.arange(len(self.limits.enough), device=self.limits.unit.device)
-        roots = self._search(rows, from_zero=True)
+        roots = roots or self._search(rows, from_zero=True)
         count = roots.a.shape[1]
         log_priors = self.log_prior(roots.a.flatten(0, 1)).view(-1, count)
         weights = log_priors - roots.logdet
         weights = weights.masked_fill(~weights.isfinite(), -math.inf)
         for j in range(1, count):
             earlier = Roots(*(part[:, :j] for part in roots))
-            weights[:, j].masked_fill_(self._holds(earlier, roots.limit[:, j], roots.sign[:, j]), -math.inf)
+            weights[:, j].masked_fill_(earlier.hold(roots.limit[:, j], roots.sign[:, j], self.radius), -math.inf)
         total = weights.logsumexp(1)
         found = total > -math.inf
         picks = choose((weights - torch.where(found, total, 0)[:, None]).exp(), self.generator)
@@ -213,14 +228,10 @@ class Solver:
                 3 * done + 3 if len(left) < len(self.limits.enough) / 4 else done + 1, _MOST_RETRIES - done
             )
             again = left.repeat_interleave(batch)
-            hits = self._holds(self._search(rows[again]), a[again], sign[again]).view(-1, batch)
+            hits = self._search(rows[again]).hold(a[again], sign[again], self.radius).view(-1, batch)
             tries[left] += (hits.cumsum(1) == 0).sum(1) + hits.any(1)
             left, done = left[~hits.any(1)], done + batch
         return tries, rows[left]
-
-    def _holds(self, roots: Roots, a: Tensor, sign: Tensor) -> Tensor:
-        close = (roots.limit - a[:, None]).abs().amax(2) < self.radius
-        return (close & (roots.sign == sign[:, None]) & roots.logdet.isfinite()).any(1)
 
     def _search(self, rows: Tensor, from_zero: bool = False) -> Roots:
         """`(rows, starts, ...)`. The random starts are stratified along the first axis."""
@@ -229,29 +240,22 @@ class Solver:
         starts = normal((len(rows), count, k), unit, generator)
         strata = torch.arange(count, device=unit.device) + uniform((len(rows), count), unit, generator)
         starts[..., 0] = torch.special.ndtri((strata / count).clamp(1e-12, 1 - 1e-12))
-        starts *= _SPARSE_START_SD if self.is_sparse else _START_SD
+        starts *= _SPARSE_START_SD if self.is_sparse else START_SD
         starts = torch.cat([torch.zeros_like(starts[:, : int(from_zero)]), starts], 1)
         chunk = max(1, CALL_VALUES // ((2 * k + 1) * self.width * starts.shape[1]))
         searches = [
             self._newton(own, some.flatten(0, 1)) for own, some in zip(rows.split(chunk), starts.split(chunk))
         ]
-        found = searches[0] if len(searches) == 1 else _Search(*map(torch.cat, zip(*searches)))
-        sign, logdet = found.slopes.slogdet() if k > 1 else (found.slopes.sign(), found.slopes.abs().log())
-        columns = (
-            found.a,
-            found.a + found.step,
-            torch.where(found.found, logdet.flatten(), math.nan),
-            sign.flatten(),
-        )
-        return Roots(*(one.unflatten(0, starts.shape[:2]) for one in columns))
+        found = searches[0] if len(searches) == 1 else Search(*map(torch.cat, zip(*searches)))
+        return found.roots(starts.shape[1])
 
-    def _newton(self, rows: Tensor, a: Tensor) -> _Search:
+    def _newton(self, rows: Tensor, a: Tensor) -> Search:
         """From the starts `a`, which are in equal runs for the particles in `rows`."""
-        result = _Search.at(a)
+        result = Search.at(a)
         if self.line is not None:
             tables = fixed({"line": self.line(rows), "limits": self.limits.select(rows)})
             kernel, state = (
-                Kernel(_improved, [0], tables, repeats=_MOST_ITERATIONS),
+                Kernel(_improved, [0], tables, repeats=MOST_ITERATIONS),
                 State(len(a), a.device, search=result),
             )
             return Scan([kernel], state, [0], is_hot=True).run()["search"]
@@ -259,13 +263,13 @@ class Solver:
         rows, todo, result = (
             by_row(rows, a),
             torch.arange(len(a), device=a.device),
-            _Search(*(one.clone() for one in result)),
+            Search(*(one.clone() for one in result)),
         )
         todo = todo[self.miss(rows, a).isfinite().all(1)] if self.is_sparse else todo
-        for _ in range(_MOST_ITERATIONS):
+        for _ in range(MOST_ITERATIONS):
             if not len(todo):
                 break
-            own = _Search(*(one[todo] for one in result))
+            own = Search(*(one[todo] for one in result))
             own = own.improved(partial(self.miss, rows[todo]), self.limits.select(rows[todo]), False)
             for table, values in zip(result, own):
                 table[todo] = values

@@ -35,7 +35,8 @@ _UNEVEN_TOTAL, _UNEVEN_INTERVAL, _UNEVEN_START = 10.0, 0.5, 0.1
 _CAUTION_COST = 0.25  # The share by which free paths may raise the variance of a guide that is mostly sound.
 _LOST = 2.0  # The shortfall in log Z from which a run has lost the data, and its strays prove nothing.
 _AS_GOOD = 1.5  # Times the cost of a mixture, up to which one guide is preferred.
-_HOPELESS = 200.0  # The cost from which a filter with no guide is worth too few paths to keep any mode.
+_FLUKE = 0.1  # Of one effective path's share. In a noisy run, strays can gather that much by chance.
+_DEARER = 3.0  # Times the cost of a defended guide, up to which a filter with none is preferred as safer.
 _HARMLESS_GAP, _CHANCE_SDS = 0.1, 4  # Two runs' log Z must differ by the first, plus the second in sds.
 _PROBED = 256  # Trial states, on which the shapes of the model's functions are judged.
 
@@ -195,7 +196,8 @@ def _explored(
 
 def _lacks_a_mode(pilot: Pilot, other: Pilot) -> bool:
     """Whether the `other` run has seen one that the guide of `pilot` does not follow."""
-    has_strays = (other.strayed > _MOST_STRAYED + 2 * pilot.strayed) & (other.log_z > pilot.log_z - _LOST)
+    least = _MOST_STRAYED + _FLUKE * other.variance + 2 * pilot.strayed
+    has_strays = (other.strayed > least) & (other.log_z > pilot.log_z - _LOST)
     return bool(has_strays.any()) or _deficit(pilot, other) > 0
 
 
@@ -219,12 +221,9 @@ def _safest(pilot: Pilot, explorer: Pilot, generator: torch.Generator) -> Pilot:
     unguided = run_pilot(model.steered(guide=guide.muted()), paths, generator, guide)
     if _lacks_a_mode(pilot, explorer) or _lacks_a_mode(pilot, unguided):
         guided = run_pilot(replace(model, shares=_EXPLORING), paths, generator)
-        # In a run that is worth few paths, one of them can pass for a mode.
-        is_fluke = (explorer.strayed < explorer.variance).all() and not _deficit(pilot, explorer)
-        if not is_fluke or _lacks_a_mode(pilot, guided) or _lacks_a_mode(pilot, unguided):
-            is_lost = (unguided.log_z < torch.maximum(guided.log_z, explorer.log_z) - _LOST).any()
-            is_lost |= unguided.cost > max(_HOPELESS, 3 * guided.cost) and not _deficit(guided, unguided)
-            return guided if is_lost or _deficit(unguided, guided) else unguided
+        is_lost = (unguided.log_z < torch.maximum(guided.log_z, explorer.log_z) - _LOST).any()
+        is_lost |= unguided.cost > _DEARER * guided.cost and not _lacks_a_mode(guided, unguided)
+        return guided if is_lost or _deficit(unguided, guided) else unguided
     guided = run_pilot(replace(model, shares=CAUTIOUS), paths, generator)
     return min(guided, unguided, key=lambda one: one.cost + _DECIDING_PATHS * _deficit(one, guided))
 

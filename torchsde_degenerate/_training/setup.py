@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from .._base.inputs import as_conditions, as_data, as_grid, check_choice
 from .._base.limits import LARGEST_STATE
 from .._base.naming import keywords
-from .._base.random import draw_seed, quick_normal, seeded
+from .._base.random import draw_seed, seeded
 from .._base.substitution import changed
 from .._conditions.data import as_series, with_error_bars
 from .._conditions.evidence import Evidence
@@ -252,12 +252,11 @@ def _with_late_states(trial: Trial, chain: Chain, last_node: int) -> Trial:
     x, generator = trial.xs[-1, :_LATE_PATHS], torch.Generator(states.device).manual_seed(0)
     every, found = math.ceil((last_node - first) / _LATE_TIMES), [states]
     limit = _MOST_GROWTH * (1 + states[:usual].abs().max())
-    for k in range(first, last_node):
-        x = chain.transition(k, x).next(quick_normal((len(x), chain.dynamics.d), x, generator))
+    for k in range(first, last_node, max(every, 1)):
+        x = chain.walked(x, range(k, min(k + every, last_node)), generator)
         if not len(x := x[(x.abs() <= limit).all(1)]):
             break
-        if (last_node - 1 - k) % every == 0:
-            found.append(x)
+        found.append(x)
     return trial._replace(pool=Pool(torch.cat(found), usual))
 
 
