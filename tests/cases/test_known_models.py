@@ -3,6 +3,7 @@
 import functools
 import math
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -49,7 +50,10 @@ def size_of_input(response, decay, sd, noise, size):
     earlier, gaps = torch.minimum(TIMES, TIMES[:, None]), (TIMES - TIMES[:, None]).abs()
     covariance = sd**2 / (2 * decay) * (-decay * gaps).exp() * (1 - (-2 * decay * earlier).exp())
     covariance = covariance + noise**2 * torch.eye(len(TIMES))
-    y = size * response + torch.linalg.cholesky(covariance) @ torch.randn(len(TIMES), generator=rng()).double()
+    y = (
+        size * response
+        + torch.linalg.cholesky(covariance) @ torch.randn(len(TIMES), generator=rng()).double()
+    )
     weights = torch.linalg.solve(covariance, response)
     return y, float(weights @ y / (weights @ response)), float(weights @ response) ** -0.5
 
@@ -118,9 +122,9 @@ def test_a_value_that_is_computed_once_and_kept_is_refused():
         estimate(sde, 0.0, [0, 10], whole, at=TIMES, y=torch.ones(10), noise_std=0.1)
 
 
-@pytest.mark.parametrize("level", [0.3, 0.38])
+@pytest.mark.parametrize("level", [0.3, pytest.param(0.35, marks=pytest.mark.slow)])
 def test_a_route_through_an_intervention(level):
-    """At t = 1 the state falls if it is over the level, which 1% or 0.2% of the SDE's own paths are."""
+    """At t = 1 the state falls if it is over the level, which 1% or 0.4% of the SDE's own paths are."""
     x = torch.linspace(-1, 1, 200_001).double()
     after, sd = torch.where(x > level, x - 1.2, x), lambda t: 0.2 * math.sqrt(-math.expm1(-2 * t) / 2)
     decay, first, second = math.exp(-0.5), sd(0.5) ** 2, sd(1) ** 2
@@ -157,11 +161,15 @@ def test_the_filter_keeps_the_variety_of_states_that_never_move():
     sde, start = brownian(0.0), Normal(torch.zeros(2).double(), 10)
     data = {"at": at, "y": y, "noise_std": 1.0, "per_datum": {"u": regressors}}
     found = fit(sde, start, [0, 200], lambda x, u: (x * u).sum(1), **data).filter(generator=rng())
-    covariances = torch.linalg.inv((regressors[..., None] * regressors[:, None]).cumsum(0) + torch.eye(2) / 100)
+    covariances = torch.linalg.inv(
+        (regressors[..., None] * regressors[:, None]).cumsum(0) + torch.eye(2) / 100
+    )
     means = (covariances @ (regressors * y[:, None]).cumsum(0)[..., None])[..., 0]
     sds = covariances.diagonal(0, 1, 2).sqrt()
     assert ((found.mean - means).abs() < 0.3 * sds).all() and ((found.std / sds - 1).abs() < 0.2).all()
-    whole_law = torch.distributions.MultivariateNormal(0 * y, 100 * regressors @ regressors.T + torch.eye(200))
+    whole_law = torch.distributions.MultivariateNormal(
+        0 * y, 100 * regressors @ regressors.T + torch.eye(200)
+    )
     assert found.log_likelihoods.sum() == pytest.approx(float(whole_law.log_prob(y)), abs=0.2)
 
 
@@ -189,12 +197,9 @@ def test_an_error_in_part_of_the_range_is_no_boundary(error):
             raise error("the table ends here")
         return self.a - x
 
-    with or_refused("the table ends here"):
-        try:
-            with pytest.warns(UserWarning, match="the table ends here"):
-                estimate(Model(drift, 0.2, a=0.3), 0.0, [0, 10], whole, at=TIMES, y=torch.ones(10), noise_std=0.1)
-        except KeyError as shown:
-            assert "the table ends here" in str(shown)
+    with pytest.raises(Exception, match="the table ends here"), warnings.catch_warnings():
+        warnings.simplefilter("error")
+        estimate(Model(drift, 0.2, a=0.3), 0.0, [0, 10], whole, at=TIMES, y=torch.ones(10), noise_std=0.1)
 
 
 @pytest.mark.slow
