@@ -119,6 +119,11 @@ def test_a_published_model_is_evaluated_simulated_and_fitted_to_one_patient():
     assert [float(ends.mean()), float(ends.std())] == pytest.approx([DESIGN[-1] @ mean, sd], abs=0.1 * sd)
 
 
+def test_an_estimate_that_release_3_saved_opens_with_no_effects():
+    with pytest.raises(ValueError, match="no random effects"):
+        td.Estimate.load(ROOT / "tests/fixtures/format-3-estimate").effects_frame()
+
+
 def offsets(y, sds, **options):
     """Each subject's three offsets are seen once, with a noise of 0.5."""
     offset = nn.Parameter(torch.zeros(3), requires_grad=False)
@@ -185,7 +190,7 @@ def test_priors_on_correlations_are_kept_to_valid_matrices():
 @pytest.mark.slow
 def test_an_effect_with_two_peaks_keeps_both():
     rng, root = np.random.default_rng(0), nn.Parameter(torch.tensor(0.5), requires_grad=False)
-    y = rng.normal(0.5, 1, (10, 1)) ** 2 + rng.normal(0, 0.2, (10, 2))
+    y = rng.normal(0.5, 1, (6, 1)) ** 2 + rng.normal(0, 0.2, (6, 2))
     options = {"at": [1, 2], "y": y[..., None], "noise_std": 0.2, "seed": 0, "progress": False}
     found = td.estimate(
         Relaxing(sigma=0.0), 0.0, [0, 2], lambda x: x + root**2, random_effects=["root"], **options

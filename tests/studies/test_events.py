@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributions import Gamma, MultivariateNormal
 
 import torchsde_degenerate as td
+from tests.helpers import ROOT
 from tests.studies.linear import Relaxing, kalman, state
 
 DOSES = {"b": [(0.5, 2), (1.5, 1), (1.5, 3)], "a": [(0, 4)], "placebo": []}
@@ -88,6 +89,22 @@ def test_events_at_one_time_apply_in_order():
         assert log_p(fit(([1, 1], affine, {"line": lines}), **decay)) == pytest.approx(
             exact, abs=0.02, rel=1e-3
         )
+
+
+def test_a_model_that_release_3_saved_with_two_events_at_one_time_gets_both():
+    code = {"sde": Relaxing(sigma=0.2), "observe": state, "interventions": lambda t, x: x + 1}
+    loaded = td.Bridge.load(ROOT / "tests/fixtures/format-3-repeated-events", **code)
+    assert log_p(loaded) == pytest.approx(
+        kalman([1.5, 2], [1.2, 0.7], 0.1, sigma=0.2, doses=[(1, 2)])[0], abs=0.02
+    )
+
+
+def test_a_change_that_first_runs_in_a_design_has_its_random_effect():
+    size = torch.tensor(2.0)
+    events = [], lambda t, x: x + torch.from_numpy(size.numpy())
+    fitted = fit(events, Relaxing(0.0, sigma=0.0), at=[2], y=[0.1], random_effects={"size": 1.0})
+    data = fitted.simulate(1000, interventions=[1], generator=seeded())
+    assert [float(data.mean()), float(data.std())] == pytest.approx([2, 1.04**0.5], abs=0.12)
 
 
 def test_events_need_no_series():

@@ -162,8 +162,8 @@ def restudied(
         last = max(float(ts[-1]), _latest(at, "at"), _latest(acts.times, EVENTS))
         ts = torch.cat([ts, ts.new_tensor([last])]).unique()
     study = Study.read(ts, at, y, per_subject, per_datum, acts, known=known)
-    if acts.change is not model.chain.change:
-        base = replace(base, dependences={})
+    if acts.change is not model.chain.change or (acts.change and not model.chain.is_changed.any()):
+        base = replace(base, dependences={})  # What this change reads has not been looked at.
     context = study.context(base, model.owners() | {EVENTS: acts.change}, model.dynamics.like)
     context = (
         context if per_datum is None else replace(context, by_datum={**base.by_datum, **context.by_datum})
