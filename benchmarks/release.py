@@ -67,7 +67,9 @@ def timed(names):
         with clock() as taken, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             try:
-                samples = td.fit(*model, **keywords, seed=0, progress=False).sample(None, 1000, generator=rng(0))
+                samples = td.fit(*model, **keywords, seed=0, progress=False).sample(
+                    None, 1000, generator=rng(0)
+                )
                 answer = f"{samples.log_likelihood:.2f}"
             except (ValueError, RuntimeError):
                 answer = "refused"
@@ -83,7 +85,9 @@ if __name__ == "__main__":
     for group in options.groups:
         header(group.capitalize(), "Seconds", "log p", "Release, s", "Its log p", "Ratio")
         names, ratios = GROUPS[group], []
-        for name, own, earlier in zip(names, within(".", timed, names), within(options.release, timed, names)):
+        for name, own, earlier in zip(
+            names, within(".", timed, names), within(options.release, timed, names)
+        ):
             ratios.append(earlier[0] / own[0])
             row(name, f"{own[0]:.2f}", own[1], f"{earlier[0]:.2f}", earlier[1], f"{ratios[-1]:.1f}")
         row("Geometric mean", *[""] * 4, f"{statistics.geometric_mean(ratios):.1f}")

@@ -50,7 +50,10 @@ def size_of_input(response, decay, sd, noise, size):
     earlier, gaps = torch.minimum(TIMES, TIMES[:, None]), (TIMES - TIMES[:, None]).abs()
     covariance = sd**2 / (2 * decay) * (-decay * gaps).exp() * (1 - (-2 * decay * earlier).exp())
     covariance = covariance + noise**2 * torch.eye(len(TIMES))
-    y = size * response + torch.linalg.cholesky(covariance) @ torch.randn(len(TIMES), generator=rng()).double()
+    y = (
+        size * response
+        + torch.linalg.cholesky(covariance) @ torch.randn(len(TIMES), generator=rng()).double()
+    )
     weights = torch.linalg.solve(covariance, response)
     return y, float(weights @ y / (weights @ response)), float(weights @ response) ** -0.5
 
@@ -158,11 +161,15 @@ def test_the_filter_keeps_the_variety_of_states_that_never_move():
     sde, start = brownian(0.0), Normal(torch.zeros(2).double(), 10)
     data = {"at": at, "y": y, "noise_std": 1.0, "per_datum": {"u": regressors}}
     found = fit(sde, start, [0, 200], lambda x, u: (x * u).sum(1), **data).filter(generator=rng())
-    covariances = torch.linalg.inv((regressors[..., None] * regressors[:, None]).cumsum(0) + torch.eye(2) / 100)
+    covariances = torch.linalg.inv(
+        (regressors[..., None] * regressors[:, None]).cumsum(0) + torch.eye(2) / 100
+    )
     means = (covariances @ (regressors * y[:, None]).cumsum(0)[..., None])[..., 0]
     sds = covariances.diagonal(0, 1, 2).sqrt()
     assert ((found.mean - means).abs() < 0.3 * sds).all() and ((found.std / sds - 1).abs() < 0.2).all()
-    whole_law = torch.distributions.MultivariateNormal(0 * y, 100 * regressors @ regressors.T + torch.eye(200))
+    whole_law = torch.distributions.MultivariateNormal(
+        0 * y, 100 * regressors @ regressors.T + torch.eye(200)
+    )
     assert found.log_likelihoods.sum() == pytest.approx(float(whole_law.log_prob(y)), abs=0.2)
 
 

@@ -27,6 +27,7 @@ Function = Callable[..., Sequence[Tensor]]
 
 _LANES = 2  # That are traced. Code may squeeze a batch of one, and two show whether it mixes its rows.
 _MOST_PER_OPERATION = 96  # Scalar operations for each of torch's, up to which the machine is faster.
+_FEW = 40  # Of torch's. A step in torch has about so many more around the user's.
 _COMPARED, _SPREAD = 16, 0.05  # Rows on which the listing is checked, and how far they are moved apart.
 _TOLERANCE = 1e-4  # Relative, between its results and the code's.
 _NUDGE, _ALLOWANCE = 1e-6, 30  # They may also differ by so many times what that nudge of the state does.
@@ -106,7 +107,7 @@ class Code:
         self.listing = Listing.of([one for row in own for one in row])
         read = {value[0] for op, _, value, _ in self.listing.lines if op == "input"}
         self.may_read = [place in read for place in range(len(inputs))]
-        if len(self.listing.lines) > _MOST_PER_OPERATION * max(self.operations, 4):
+        if len(self.listing.lines) > _MOST_PER_OPERATION * max(self.operations, _FEW):
             raise Untraceable("it works on so many numbers at once, as a network does, that torch is faster")
 
     def _compare(self, function: Function, rows: Sequence[Tensor], shared: Sequence[Tensor]) -> None:
@@ -129,11 +130,12 @@ class Code:
             return
         x, *others = (one[kept] for one in own)
         try:
-            expected, again = (
+            expected, repeated, again = (
                 function(state, *[one.clone() for one in (*others, *times)])
-                for state in (x.clone(), moved(x, _NUDGE))
+                for state in (x.clone(), x.clone(), moved(x, _NUDGE))
             )
             is_same = all(map(_agrees, [one[kept] for one in found], expected, again))
+            is_same &= all(one.isclose(other, 0, 0, True).all() for one, other in zip(expected, repeated))
         except Exception:
             is_same = False
         if not is_same:
@@ -144,7 +146,7 @@ class Code:
 
 
 def _agrees(*results: Tensor) -> bool:
-    """Compiled, eager, and eager at nudged states, which shows where a difference has no digits to compare."""
+    """Compiled, eager, and eager at nudged states. The last shows where rounding leaves no digits."""
     found, eager, moved = np.broadcast_arrays(*(one.double().numpy(force=True) for one in results))
     with np.errstate(all="ignore"):
         moves, size = (np.nan_to_num(abs(one), posinf=0) for one in (moved - eager, eager))
@@ -205,11 +207,7 @@ class _Watcher(TorchFunctionMode):
             if isinstance(data, (list, tuple)) and any(True for _ in tensors_in(data)):
                 made = func(*args, **kwargs)
                 return _stacked(data, made).view(made.shape)
-        elif (
-            name in ("full", "full_like", "new_full")
-            and isinstance(value := args[-1], Tensor)
-            and len(args) > 1
-        ):
+        elif name in ("full", "full_like", "new_full") and args[1:] and isinstance(value := args[-1], Tensor):
             kwargs = (
                 {"dtype": torch.tensor(value.new_ones(()).item()).dtype} | kwargs
                 if name == "full"

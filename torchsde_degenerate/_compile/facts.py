@@ -12,7 +12,7 @@ _ZERO = -1  # The degree of what is zero wherever it is finite.
 
 
 def degrees(listing: Listing, variables: Collection[int]) -> list[float]:
-    """Of each result, as a polynomial in those inputs. It is −1 for zero, and ∞ for anything but a polynomial."""
+    """Of each result, as a polynomial in those inputs: −1 for zero, and ∞ if it is no polynomial."""
     found: list[float] = []
     for op, args, value, _ in listing.lines:
         own = [found[one] for one in args]

@@ -111,8 +111,8 @@ class Node:
 class Graph:
     """Makes each distinct node once.
 
-    With `drops_zeros`, 0 × x and 0 + x are simplified although that loses a NaN or the sign of a zero. Our own
-    kernels want that for their triangular and diagonal matrices. The user's code never gets it.
+    With `drops_zeros`, 0 × x and 0 + x are simplified although that loses a NaN or the sign of a zero. Our
+    kernels want that for triangular and diagonal matrices. The user's code never gets it.
     """
 
     def __init__(self, drops_zeros: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""Products, factors and solves of small matrices of nodes. Each function takes the arguments of torch's own."""
+"""Products, factors and solves of small matrices of nodes. They take torch's own arguments."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Torch's operations on arrays of nodes: elementwise ones, moves, lookups, reductions and small matrices.
 
-A rule takes the tracer, the operation, the tensors that it gave, and its arguments. It returns nodes for each of
-those tensors.
+A rule takes the tracer, the operation, the tensors that it gave, and its arguments. It returns nodes for
+each of those tensors.
 """
 
 from __future__ import annotations

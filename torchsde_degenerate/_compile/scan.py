@@ -1,8 +1,8 @@
 """One loop over steps, each of which runs some stages in order, compiled or eagerly.
 
-A `Kernel` is a pure function, and a `Hook` is any Python. Every unbroken run of kernels that compile is one call
-of the machine, however many steps it spans. Which of them compile never depends on earlier calls, so a seed
-always gives the same result.
+A `Kernel` is a pure function, and a `Hook` is any Python. Every unbroken run of kernels that compile is
+one call of the machine, however many steps it spans. Which of them compile never depends on earlier calls,
+so a seed always gives the same result.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ class Hook:
 
 @dataclass
 class Kernel:
-    """`function` returns a dict of entries. It takes `tables` by keyword, and else the state's entries by name.
+    """`function` returns a dict of entries. Its arguments are `tables`, or else the state's entries.
 
     Attributes:
         steps: Those at which it runs, in order.
@@ -72,7 +72,7 @@ class Kernel:
         rows: For each of `steps`, its row. By default that is the step.
         records: Results that go to their row of these tensors `(rows, N, ...)`, and not to the state.
         on_flag: Is called after a step at which any lane has `FLAG`.
-        names: Those that some of its entries have in the state, where other kernels have one of another shape.
+        names: Other names in the state for some of its entries, to keep them apart from another kernel's.
         repeats: In place of that, it runs again while any has, up to so many times in all. It must leave the
             other lanes as they are.
     """
@@ -165,7 +165,7 @@ class Scan:
         return self.state
 
     def launch(self, span: range) -> int | None:
-        """Gives the first flagged entry or else the end, or `None` if some stage must first be bound again."""
+        """Gives the first flagged entry or the end, or `None` if a stage must first be bound again."""
         state, (stages, reads, writes, has_flags) = self.state, self._involved(span)
         for name in state.stale(reads):
             if state.slots[name] is not state.upload(name):

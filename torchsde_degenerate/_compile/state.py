@@ -30,8 +30,8 @@ class Slot(NamedTuple):
 class State:
     """Each entry is a tensor with a leading axis as in a kernel, or a tree of them.
 
-    Compiled stages keep it in the `arena`, which has a row of lanes for each number. It is copied between there
-    and torch only when the other side asks for it. So a tensor that was read never changes afterwards.
+    Compiled stages keep it in the `arena`, which has a row of lanes for each number. It is copied to or
+    from torch only when the other side asks for it, so a tensor that was read never changes afterwards.
     """
 
     def __init__(self, lanes: int, device: torch.device, **entries: Any) -> None:
@@ -77,7 +77,9 @@ class State:
                 self._values.pop(name, None)
                 spans += self.slots[name].span
             else:
-                self._values[name] = mapped(lambda one: one[rows] if len(one) == self.lanes else one, self._values[name])
+                self._values[name] = mapped(
+                    lambda one: one[rows] if len(one) == self.lanes else one, self._values[name]
+                )
         if spans:
             self.arena[spans, : self.lanes] = self.arena[spans].take(rows.numpy(force=True), 1)
 

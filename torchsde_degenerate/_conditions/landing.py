@@ -95,10 +95,14 @@ class Aim:
         rows = [[target.row for target in one.targets for _ in target.columns] for one in windows]
         y = first.data.mT[rows, first.window.columns].mT
         shapes, observation = [one.shape for one in landings], first.window.observation
-        tables = [torch.stack([getattr(one, name) for one in shapes])[:, None] for name in ("frame", "unit")]
-        tables += y.new_tensor([[[one.delta, one.radius]] for one in shapes]).split(1, 2)
+        frame, unit = (
+            torch.stack([getattr(one, name)[None] for one in shapes]) for name in ("frame", "unit")
+        )
+        delta, radius = y.new_tensor([[[one.delta, one.radius]] for one in shapes]).split(1, 2)
         rounding = observation.rounding(zeroed(y), first.window.columns)
-        return cls(Ahead.of(windows), y, rounding, observation.eps, *tables, is_affine=first.shape.is_affine)  # type: ignore[misc]
+        return cls(
+            Ahead.of(windows), y, rounding, observation.eps, frame, unit, delta, radius, first.shape.is_affine
+        )
 
     def limits(self, like: Tensor) -> Limits:
         """Of a search, for the rows of `like`."""
@@ -134,7 +138,7 @@ class Aim:
         return Line(self.ahead, transition, free, log_free, frame, for_rows(self.y, xi)), slopes @ frame.mT
 
     def solved(self, line: Line, slopes: Tensor, probe: Tensor) -> tuple[Root, Tensor, Tensor]:
-        """The one root if the values are affine in a, the miss at zero, and where a `probe` shows them bent."""
+        """The root if the values are affine in a, the miss at zero, and where a `probe` shows a bend."""
         miss, probe = line.miss(torch.zeros_like(probe)), _PROBE_SD * probe
         error = (line.miss(probe) - miss - matvec(slopes, probe)).abs()
         allowed = torch.minimum(4 * for_rows(self.rounding, probe), 0.02 * self.unit)
@@ -185,7 +189,9 @@ class Landing:
                     self.inspect(slopes, miss, transition)
         return self.along(line, root, memory[LANDED], generator)
 
-    def along(self, line: Line, root: Root | Roots | None, landed: Tensor, generator: torch.Generator | None) -> Draw:
+    def along(
+        self, line: Line, root: Root | Roots | None, landed: Tensor, generator: torch.Generator | None
+    ) -> Draw:
         """The window's first step. Without a `root`, one is sought on a curve, after any `Roots` so far."""
         noise, log_weight, hits = self._land(self.window, line, root, generator)
         changed = {LANDED: hits & landed, self.plan: noise.roll(-self.window.d, 1)}
@@ -216,7 +222,9 @@ class Landing:
             log_weight = log_weight.index_add(0, rows, smooth - smooth.detach())
         return noise, log_weight, root.hits
 
-    def _solve_curve(self, window: Window, line: Line, roots: Roots | None, generator: torch.Generator | None) -> Root:
+    def _solve_curve(
+        self, window: Window, line: Line, roots: Roots | None, generator: torch.Generator | None
+    ) -> Root:
         shape, y = self.shape, by_row(line.y, line.free)
         if window.first == self.steps[0]:
             zero = torch.zeros_like(y)

@@ -37,7 +37,9 @@ def landing_stages(landings: Sequence[Landing], system: System) -> tuple[Stages,
     kinds: dict[Hashable, list[Landing]] = {}
     for one in landings:
         is_apart = one.is_sparse or one.window.first == START
-        kinds.setdefault((is_apart, one.shape.is_affine, one.shape.is_folded, one.window.kind), []).append(one)
+        kinds.setdefault((is_apart, one.shape.is_affine, one.shape.is_folded, one.window.kind), []).append(
+            one
+        )
     stages, others = list[Kernel | Hook](), list[int]()
     for number, own in enumerate(kinds.values()):
         if own[0].is_sparse or own[0].window.first == START:
@@ -91,7 +93,9 @@ class _Kind:
         landing, seen = self.landings[k], state[self.seen]
         line = _line(landing.aim, self.system.chain.current(k, state["x"], state), seen)
         search = state.get(f"search of {self.seen}")
-        landing.along(line, search and _by_search(search).roots(_STARTS), seen[-1], self.system.generator).enter(state)
+        landing.along(
+            line, search and _by_search(search).roots(_STARTS), seen[-1], self.system.generator
+        ).enter(state)
 
     def _inspect(self, k: int, state: State) -> None:
         if may_be_faint((seen := state[self.seen])[0]) and not state[FLAG].any():
@@ -139,8 +143,18 @@ def _aimed(
     has_landed: Tensor,
 ) -> dict[str, Any]:
     line, slopes = aim.line(Transition(x, b, sigma, h, skew), law, xi)
-    seen = slopes, line.miss(zero := torch.zeros_like(probe)), line.free, line.log_free, line.frame, has_landed
-    return {"seen": seen, "search": _by_lane(Search.at(torch.stack([zero, START_SD * probe], 1).flatten(0, 1)))}
+    seen = (
+        slopes,
+        line.miss(zero := torch.zeros_like(probe)),
+        line.free,
+        line.log_free,
+        line.frame,
+        has_landed,
+    )
+    return {
+        "seen": seen,
+        "search": _by_lane(Search.at(torch.stack([zero, START_SD * probe], 1).flatten(0, 1))),
+    }
 
 
 def _searched(

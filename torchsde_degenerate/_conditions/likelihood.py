@@ -23,7 +23,7 @@ _JointNormal = MultivariateNormal | LowRankMultivariateNormal
 
 @dataclass
 class _Scored(Potential):
-    """`density` takes the `columns` of G, y, the mask and the `covariates`. It may read the random effects."""
+    """`density` takes the `columns` of G, y, the mask and the `covariates`, and any random effects."""
 
     density: Call
     covariates: tuple[Grouped, ...]

@@ -100,7 +100,12 @@ class Search(NamedTuple):
         """For particles that have so many searches each."""
         slopes = self.slopes
         sign, logdet = slopes.slogdet() if slopes.shape[1] > 1 else (slopes.sign(), slopes.abs().log())
-        columns = self.a, self.a + self.step, torch.where(self.found, logdet.flatten(), math.nan), sign.flatten()
+        columns = (
+            self.a,
+            self.a + self.step,
+            torch.where(self.found, logdet.flatten(), math.nan),
+            sign.flatten(),
+        )
         return Roots(*(one.unflatten(0, (-1, starts)) for one in columns))
 
     def improved(self, miss: Callable[[Tensor], Tensor], limits: Limits, is_traced: bool) -> Search:
@@ -196,7 +201,9 @@ class Solver:
         weights = weights.masked_fill(~weights.isfinite(), -math.inf)
         for j in range(1, count):
             earlier = Roots(*(part[:, :j] for part in roots))
-            weights[:, j].masked_fill_(earlier.hold(roots.limit[:, j], roots.sign[:, j], self.radius), -math.inf)
+            weights[:, j].masked_fill_(
+                earlier.hold(roots.limit[:, j], roots.sign[:, j], self.radius), -math.inf
+            )
         total = weights.logsumexp(1)
         found = total > -math.inf
         picks = choose((weights - torch.where(found, total, 0)[:, None]).exp(), self.generator)

@@ -42,7 +42,7 @@ class Ahead:
 
     Attributes:
         later: Its other steps.
-        legs: For each target: the steps that lead to it, whose noise does not move it, G there, and its columns.
+        legs: For each target: the noiseless steps that lead to it, G there, and its columns.
         slope: G's, if the values are affine in the state that the window's one step leads to.
     """
 

@@ -180,5 +180,7 @@ def _run(objective: Objective, num_draws: int) -> tuple[Findings, Importance | N
     except KeyboardInterrupt as interrupt:
         if importance is not None and importance.is_worth(LEAST_SIZE):
             return summarise(importance, at_peak, cause(interrupt)), importance
-        failure = f"it {cause(interrupt)}. These are the best values so far, with approximate standard errors."
+        failure = (
+            f"it {cause(interrupt)}. These are the best values so far, with approximate standard errors."
+        )
         return unfinished(objective, failure), None

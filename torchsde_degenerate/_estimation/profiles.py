@@ -76,7 +76,7 @@ def _check(objective: Objective, peak: Quadratic, sides: list[_Side], z: float) 
             if side.is_open and not (sd < SOUND and fall - 2 * error > z**2 / 2):
                 continue
             if not (sd < SOUND and error < 0.05 * z**2):  # The peak's guide is poor here.
-                fall = float(peak.value[0]) - log_likelihood(objective, objective.coordinates.theta(u))
+                fall = float(peak.value[0]) - log_likelihood(objective, objective.coordinates.theta(u))[0]
             if math.isfinite(fall):
                 goal = z * max(side.points[-1][1], 0.1) / max(2 * fall, 0.01) ** 0.5
                 unsettled += [side] * (abs(goal - side.goal) > 2 * _CLOSE)

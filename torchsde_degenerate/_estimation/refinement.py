@@ -189,7 +189,7 @@ def _ascended(objective: Objective, local: Quadratic, tolerance: float, width: f
 
 
 def measured_height(objective: Objective, summit: Summit, theta: Tensor) -> tuple[float, float, Summit]:
-    """The log likelihood at `theta` and its error, from a run of its own unless the `summit` is as precise."""
+    """The log likelihood at `theta` and its error, from its own run unless the `summit` is as precise."""
     local = summit.local
     if (error := float(jackknife(local.value))) < _allowed_error(objective):
         return float(local.at(objective.coordinates.u(theta)[None])[0, 0]), error, summit
@@ -205,7 +205,9 @@ def _allowed_error(objective: Objective) -> float:
 def log_likelihood(objective: Objective, theta: Tensor) -> tuple[float, float]:
     """With its standard error. It takes as many paths as that needs, and a guide of its own if need be."""
     surface, count = objective.surface, max(objective.count, 2 * objective.first_count)
-    most = int(_MOST_WORK * _DEAR * (5 if surface.model.dynamics.is_compiled else 1) / (REPLICATES * objective.work))
+    most = int(
+        _MOST_WORK * _DEAR * (5 if surface.model.dynamics.is_compiled else 1) / (REPLICATES * objective.work)
+    )
     for is_last in [False] * _HEIGHT_ROUNDS + [True]:
         runs = surface.simulate(theta[None], count, REPLICATES, draw_seed(objective.generator), False)
         values, is_sound = with_jackknife(runs)[0], bool(runs.std(1).max() < SOUND)

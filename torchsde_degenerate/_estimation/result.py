@@ -198,7 +198,9 @@ class Estimate:
         widths = [max(map(len, column)) for column in zip(*rows)]
         lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
         noise = f" ± {self.log_likelihood_se:.2f}" * math.isfinite(self.log_likelihood_se)
-        lines.append(f"log likelihood {self.log_likelihood:.2f}{noise}, AIC {self.aic:.2f}, {self.num_data:,} data")
+        lines.append(
+            f"log likelihood {self.log_likelihood:.2f}{noise}, AIC {self.aic:.2f}, {self.num_data:,} data"
+        )
         if self.log_evidence is not None:
             lines.append(f"log evidence {self.log_evidence:.2f}, ESS {self.ess:.0f}")
         return "\n".join([*lines, *self.notes])

@@ -61,7 +61,7 @@ def run_filter(model: Model, y: Tensor, parts: Sequence[Part], generator: torch.
 def _mended(
     model: Model, answers: Answers, whole: Tally, row: int, generator: torch.Generator | None
 ) -> Answers:
-    """For one series: by longer blocks where paths collapse, fresh paths where they go stale, and more paths."""
+    """For one series: by longer blocks where paths collapse, fresh ones where they go stale, and more."""
     is_seen = ~model.data[0].isnan().all(1)
     is_cut, sizes, count, is_stale = is_seen, answers.sizes[0], _PATHS, False
     while True:
@@ -117,7 +117,9 @@ def _within_blocks(sweep: Sweep, answers: Answers, is_seen: Tensor) -> Answers:
     earlier = torch.cat([depths.new_zeros(1), depths[:-1]])
     for depth in range(1, int(depths.max()) + 1):
         cuts = is_cut | (is_seen & (depths == depth))
-        found = _swept(sweep.model, cuts[None], sweep.count, sweep.generator, {**sweep.kept, **sweep.restarts})[1]
+        found = _swept(
+            sweep.model, cuts[None], sweep.count, sweep.generator, {**sweep.kept, **sweep.restarts}
+        )[1]
         for name, table, new in zip(Answers._fields, answers, found):
             places = (earlier if name in ("predicted", "residuals") else depths) == depth
             table[:, places] = torch.minimum(table, new)[:, places] if name == "sizes" else new[:, places]

@@ -132,7 +132,7 @@ class Sweep(Observer):
 
     def _filtered(
         self, place: int, particles: Particles, twist: Tensor | None
-    ) -> tuple[Tensor, ...]:
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """Where a group has no datum, its particles are bound for the next, so the forecast stands in."""
         groups, is_cut = particles.groups, self.is_cut[:, place, None]
         x, free = (one.unflatten(0, (groups, -1)) for one in (particles.x, self._forecast.x))

@@ -109,9 +109,10 @@ class Ladder:
                 break
         if rungs and rungs[-1].unresolved > _MOST_PASSED:
             raise ValueError(
-                f"The drift has a feature, such as a thin barrier or a pole, that even {rungs[-1].model.dynamics.K} "
-                f"steps pass over: {rungs[-1].unresolved:.2g} times on an average path. Widen it, shorten the "
-                'span of time, or pass method="euler" with ts that are close enough to resolve it.'
+                "The drift has a feature, such as a thin barrier or a pole, that even "
+                f"{rungs[-1].model.dynamics.K} steps pass over: {rungs[-1].unresolved:.2g} times on an "
+                'average path. Widen it, shorten the span of time, or pass method="euler" with ts that are '
+                "close enough to resolve it."
             )
         return self._placed(ts, rungs[-1], self._unsettled(ts))
 

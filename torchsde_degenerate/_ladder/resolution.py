@@ -1,7 +1,7 @@
 """Features of the drift that are thinner than a step, such as a narrow barrier.
 
-Steps pass over one, so two grids can agree and both be wrong. It shows in the drift's second difference across
-a step, which for a resolved drift moves a path far less than the step's own noise does.
+Steps pass over one, so two grids can agree and both be wrong. It shows in the drift's second difference
+across a step, which for a resolved drift moves a path far less than the step's noise does.
 """
 
 from __future__ import annotations
@@ -18,7 +18,8 @@ from .._sde.chain import Chain
 
 MOST_UNRESOLVED = 0.05  # Steps of an average path.
 _BENT = 0.5  # In sds of a step's noise.
-_SPREAD = 0.1  # Of the paths' sd: what stands in for that in a coordinate with no noise.
+# What stands in for that in a coordinate with no noise: shares of the paths' sd, and of the step's drift.
+_SPREAD, _DRIFTS = 0.02, 8.0
 _WITNESSES = 3  # States of an ordinary weight that must show it.
 
 
@@ -31,7 +32,10 @@ def unresolved_steps(chain: Chain, nodes: Sequence[int], xs: Tensor, weights: Te
         return 0.0
     shares, generator, hits = chain.grid.steps.scheme.drift_shares, torch.Generator().manual_seed(0), []
     for k, x in zip(nodes, xs.double()):
-        if k >= chain.dynamics.K or chain.is_changed[k]:
+        # An intervention is no part of the drift, so a later panel stands in for its own.
+        if (
+            k := next((j for j in range(k, chain.dynamics.K, len(shares)) if not chain.is_changed[j]), -1)
+        ) < 0:
             continue
         step = chain.transition(k, x.flatten(0, 1))
         noise = step.sigma.apply(quick_normal((len(step.x), step.d), x, generator)).view_as(x) * step.h**0.5
@@ -40,9 +44,10 @@ def unresolved_steps(chain: Chain, nodes: Sequence[int], xs: Tensor, weights: Te
         ahead, behind = (chain.at(k, beside.flatten(0, 1))[0].view_as(beside) * step.h).chunk(2, 1)
         unit = (weights[:, None] @ zeroed(noise).square()).sqrt()
         spread = (weights[:, None] @ (x - weights[:, None] @ x).square()).sqrt()
-        unit = torch.where(unit > 0, unit, _SPREAD * spread + drift.abs().nanmedian(1, keepdim=True).values)
+        allowed = _BENT * shares[0] * unit.maximum(noise.abs())
+        allowed = torch.where(unit > 0, allowed, _SPREAD * spread + _DRIFTS * drift.abs())
         rounding = 100 * torch.finfo(chain.dynamics.like.dtype).eps * x.abs()
-        hits.append(((ahead + behind - 2 * drift).abs() > _BENT * shares[0] * unit + rounding).any(2))
+        hits.append(((ahead + behind - 2 * drift).abs() > allowed + rounding).any(2))
     if not hits:
         return 0.0
     counted = torch.stack(hits) * weights

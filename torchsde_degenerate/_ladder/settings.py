@@ -20,7 +20,9 @@ def settings(model: Model) -> list[Tensor] | None:
         return None
     with model.running():
         code, observation = chain.dynamics.code, model.evidence.observation
-        owned = named_tensors({name: one for name, one in model.owners().items() if code.listing is None or name})
+        owned = named_tensors(
+            {name: one for name, one in model.owners().items() if code.listing is None or name}
+        )
         found = [*{id(one): one for _, one in owned}.values(), *code.captured]
         if code.listing is not None:
             numbers = [float.fromhex(one.value) for one in code.listing.lines if one.op == "constant"]
@@ -29,7 +31,9 @@ def settings(model: Model) -> list[Tensor] | None:
             x = chain.start.example.flatten(1) if observation is None else observation.pool.states
             times = chain.grid.shown_times[: None if chain.dynamics.reads_time else 1]
             found += chain.probe(x[:: 1 + len(x) // _PROBED], times.to(chain.dynamics.times))
-        return [zeroed(one.detach().to("cpu", torch.float64, copy=True)) for one in found if not one.is_complex()]
+        return [
+            zeroed(one.detach().to("cpu", torch.float64, copy=True)) for one in found if not one.is_complex()
+        ]
 
 
 def has_moved(model: Model, before: list[Tensor] | None) -> bool:

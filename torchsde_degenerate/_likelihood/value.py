@@ -78,7 +78,7 @@ def log_likelihood(
     with torch.inference_mode(False), parts[0].model.running(), ExitStack() as stack:
         inputs = find_inputs(parts[0].model) if is_wanted else []
         stack.enter_context(eagerly(bool(inputs)))  # Backward must meet the very same paths.
-        for rows, model, _ in parts:
+        for rows, model, *_ in parts:
             draw(rows, model, num_paths or LEAST_PATHS)
             sampler = Sampler(model, (), None, None, is_tuned)
             for place, row in enumerate(() if num_paths else rows.tolist()):

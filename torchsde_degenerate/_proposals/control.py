@@ -33,7 +33,7 @@ _MOST_PROJECTED = 64  # Entries of σ, up to which factoring it for each path is
 
 @dataclass
 class Projector:
-    """v ↦ P v, with σ's rank judged in the `dtype` that it was computed in. In torch, `dynamics` does that."""
+    """v ↦ P v, with σ's rank judged in its own `dtype`. For a large σ, `dynamics` does that."""
 
     dtype: torch.dtype
     dynamics: Any
@@ -58,7 +58,7 @@ class Inputs(NamedTuple):
     def __call__(
         self, advice: Advice | None, transition: Transition, y: Tensor, flag: Tensor | None
     ) -> tuple[GaussianLaw, Tensor]:
-        """The guide's law, and the features. `flag` `(N, 1)` says which paths have met `reach`, if there is one."""
+        """The guide's law, and the features. `flag` `(N, 1)` marks the paths that have met `reach`."""
         law, x = _guided(advice, transition), transition.x
         extra = [one for one in (advice and advice.inputs, flag) if one is not None]
         if self.drift_gain is not None:

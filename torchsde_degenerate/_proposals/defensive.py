@@ -89,7 +89,7 @@ class Defence(NamedTuple):
     leaps: Tensor | None
 
     def log_mixture(self, shares: Tensor, length: Tensor) -> Tensor:
-        """The log of the mixture's density over the control's, after a stretch of that `length` and `shares`."""
+        """The log of the mixture's density over the control's, after a stretch of that `length`."""
         free, amplified, kicked, delayed = shares.unbind(1)
         terms = [(1 - row_sums(shares)).log().expand_as(self.log_ratio), free.log() + self.log_ratio]
         if self.on_waves is not None:

@@ -57,7 +57,7 @@ def marginals(A: Tensor, b: Tensor, C: Tensor, eta: Tensor, J: Tensor) -> Margin
 
 
 def pulls(b: Tensor, C: Tensor, eta: Tensor, J: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradient and curvature of the later data's log likelihood, in the mean of a step that leads to η and J."""
+    """The gradient and curvature of later data's log likelihood, in the mean of the step to η and J."""
     M = shrinkage(C, J).mT
     return M @ (eta - J @ b), symmetric(M @ J)
 

@@ -42,7 +42,7 @@ class Lineariser(NamedTuple):
     dtype: torch.dtype
 
     def evaluated(self, step: Step, belief: Belief) -> tuple[Tensor, Tensor, Tensor]:
-        """The next state's mean `(N, points, n)`, F `(N, points or 1, n, d)`, and where σ differs between points."""
+        """The next state's mean `(N, points, n)`, F `(N, points or 1, n, d)`, and where σ varies."""
         points = compiled(_points, len(belief.mean), belief=belief, floor=self.floor, eps=self.eps)
         (b, sigma), (count, each) = step.at(points.flatten(0, 1).to(self.dtype), None), points.shape[:2]
         values, h = sigma.values().flatten(1), for_rows(step.h, points)[..., None]
@@ -61,7 +61,7 @@ class Lineariser(NamedTuple):
 def linearised(
     own: Lineariser, step: Step, belief: Belief, following: Tensor
 ) -> tuple[LinearSteps, Tensor, Tensor]:
-    """With the `following` mean of the reference path. Then where σ varies, and where the SDE is defined there."""
+    """Towards the reference path's `following` mean. Then where σ varies, and where the SDE is defined."""
     means, F, varies = own.evaluated(step, belief)
     is_defined = (means[:, 0].sum(1) + F[:, 0].sum((1, 2))).isfinite()
     return (

@@ -61,7 +61,10 @@ def checked_run(
 ) -> Run:
     """As `Model.draw`, within `completely`. If it `audits` the landings, it may raise `Incomplete`."""
     families, bottleneck = Families(), Bottleneck()
-    faults = Faults(model.chain.move, proposal.y.new_zeros(len(proposal.y), dtype=torch.long))
+    can_raise = not model.dynamics.is_compiled or model.dynamics.code.can_fail or model.chain.change
+    faults = Faults(
+        model.chain.move if can_raise else None, proposal.y.new_zeros(len(proposal.y), dtype=torch.long)
+    )
     observers = [*observers, families, bottleneck, faults]
     particles = model.draw(given, proposal, count, generator, observers, steps, resample_below)
     if audits and given.audit.needed:

@@ -40,7 +40,7 @@ class SigmaPoints:
 
     @staticmethod
     def spread(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Of `values` `(..., points, p)`: the mean, the slopes `(..., p, n)` along the belief's root, and the bends.
+        """Of `values` `(..., points, p)`: the mean, slopes `(..., p, n)` along the belief's root, and bends.
 
         The last two side by side are a root of the covariance.
         """

@@ -40,7 +40,7 @@ class Factor(NamedTuple):
 
 
 class Observed(NamedTuple):
-    """G around a belief: its mean `g`, its slopes `H`, the covariance of what those miss, and its whole `spread`."""
+    """G around a belief: its mean `g`, slopes `H`, the covariance that those miss, and its whole one."""
 
     g: Tensor
     H: Tensor
@@ -72,7 +72,7 @@ def gaussian_factor(site: Site) -> Factor | None:
 
 
 def matching(potential: Potential, earlier: Factor | None, like: Tensor, **options: Any) -> Stages:
-    """From the entry "observed" to "factor", for tables of a `potential` and of any factor that is part of the belief.
+    """From the entry "observed" to "factor", for a `potential` and any `earlier` factor in the belief.
 
     Independent values, or else all of them as one, are blocks along an axis of their own. `like` is a state.
     """
@@ -90,7 +90,7 @@ def matching(potential: Potential, earlier: Factor | None, like: Tensor, **optio
 
 
 class _Moments(NamedTuple):
-    """The cavity is the belief without this potential. `root` whitens it, and the rest are in those coordinates."""
+    """The cavity is the belief without this potential. `root` whitens it, as the rest are."""
 
     cavity: Tensor
     root: Tensor

@@ -92,7 +92,7 @@ class OwnLaw(NamedTuple):
 
 
 class _Bearings(NamedTuple):
-    """A network's inputs: the time to the next datum, where the data put the state then and now, and the guide."""
+    """A network's inputs: the time to the next datum, the reference path then and now, and the guide."""
 
     leading: Tensor
     ahead: Tensor

@@ -1,7 +1,7 @@
 """The times at which an SDE changes faster than a panel would notice: jumps, and brief inputs.
 
-Halving a step cannot reveal an input that both grids step over, so b and σ are scanned at fixed states. So are
-the graph's comparisons of the time, which show an input however brief it is, and even while its size is zero.
+Halving a step cannot reveal an input that both grids step over, so b and σ are scanned at fixed states.
+So are the graph's comparisons of the time, which show an input however brief, even while its size is zero.
 """
 
 from __future__ import annotations
@@ -98,7 +98,11 @@ def _switches(chain: Chain, points: Tensor, subjects: int) -> tuple[Tensor, Tens
     inlined, results = bound(code, chain.context), [Spec((len(listing.results),), torch.float64)]
 
     def at(times: Tensor, groups: Tensor) -> Tensor:
-        leaves = [chain.start.example.flatten(1), times.to(like), *inlined.tables(groups.to(like.device), None)]
+        leaves = [
+            chain.start.example.flatten(1),
+            times.to(like),
+            *inlined.tables(groups.to(like.device), None),
+        ]
         return for_lanes(listing, leaves, results, len(times), points.device)[0].expand(len(times), -1)
 
     found: list[tuple[Tensor, Tensor]] = []

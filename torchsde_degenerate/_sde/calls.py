@@ -107,9 +107,7 @@ def bound(code: Code, context: Context) -> Inlined:
             table = Grouped(values.reshape(len(values), -1), index)
         captured.append(table)
         for number, effect in enumerate(context.effects):
-            varied += [_Placement.of(place, flat, number, effect.tensor)] * (
-                storage(effect.tensor) == own
-            )
+            varied += [_Placement.of(place, flat, number, effect.tensor)] * (storage(effect.tensor) == own)
     assert code.listing is not None
     effects = context.effect_tables() if varied else None
     return Inlined(code.listing, code.results, tuple(captured), effects, tuple(varied))
@@ -144,7 +142,7 @@ class _Placement(NamedTuple):
 
 @dataclass
 class Inlined:
-    """What stands for a `Call` in a traced kernel. The user's tensors are tables, so a new θ is no new code."""
+    """A `Call` in a traced kernel. The user's tensors are tables, so a new θ needs no new code."""
 
     listing: Listing
     results: tuple[Spec, ...]

@@ -134,7 +134,7 @@ class Chain:
         )
 
     def across(self, steps: range, groups: int) -> Step:
-        """Those steps at once with no skew, for states that are ordered by step and then in that many groups."""
+        """Those steps at once with no skew, for states ordered by step and then in that many groups."""
         rows = slice(steps.start, steps.stop)
         return side_by_side(
             self.steps(False, bool(self.is_changed[rows].any()), True), rows, len(steps), groups

@@ -9,7 +9,6 @@ from __future__ import annotations
 import copy
 import dis
 import inspect
-import itertools
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import suppress
@@ -91,11 +90,11 @@ class Dynamics:
         """To what `sdeint` allows: a layer that takes only float32 times, and a force that is a gradient."""
         plain = self.methods
         autograd = {name: partial(_with_autograd, one) for name, one in plain.items()}
-        *earlier, last = itertools.product([plain, autograd], [self.times, self.times.to(x.dtype)])
-        for self.methods, self.times in earlier:
+        ways = [(one, times) for one in (plain, autograd) for times in (self.times, self.times.to(x.dtype))]
+        for self.methods, self.times in ways[:-1]:
             with suppress(RuntimeError):
                 return self._probe(x, noise_size)
-        self.methods, self.times = last
+        self.methods, self.times = ways[-1]
         self._probe(x, noise_size)
 
     def _probe(self, x: Tensor, noise_size: int | None, mode: Any = torch.no_grad) -> None:
@@ -295,7 +294,7 @@ class Dynamics:
 
     @cached_property
     def difference(self) -> Any:
-        """For Itô's correction: a tenth of the shortest step's noise. A sliver of a step would leave only rounding."""
+        """For Itô's correction: a tenth of the noise of the shortest step that is not a sliver."""
         hs = self.ts.diff()
         return 0.1 * math.sqrt(hs[hs > 1e-4 * hs.mean()].min())
 

@@ -58,13 +58,13 @@ class Faults(Observer):
     """The paths that blow up, or on which the SDE raises an error.
 
     Attributes:
-        move: Evaluates the SDE at a step and some states.
+        move: Evaluates the SDE at a step and some states, if it can raise an error.
         blown: Their number in each group, without those that we sent far afield.
         error: What the SDE raised on an ordinary path, if it did.
         failed: The number of ordinary paths that were lost from then on.
     """
 
-    move: Callable[[int, Tensor], Any]
+    move: Callable[[int, Tensor], Any] | None
     blown: Tensor
     error: Exception | None = None
     failed: int = 0
@@ -72,7 +72,7 @@ class Faults(Observer):
     def blew_up(self, k: int, before: Particles, lost: Tensor) -> None:
         blown = lost & ~before.memory.get(EXPLORATORY, torch.zeros_like(lost))
         self.blown += blown.view(before.groups, -1).sum(1)
-        if not blown.any():
+        if self.move is None or not blown.any():
             return
         suspects, x = blown & is_ordinary(before), before.x.detach()
         if self.error is None and suspects.any():

@@ -1,7 +1,7 @@
 """The sampling step. It is the only code that adds to a weight, so a poor proposal costs time alone.
 
 A step resamples, evaluates the model at "x", draws "noise" with its "log_ratio", moves, and adds each
-"log_potential" to the "log_weights". Under `enable_grad` those carry gradients, with the standard noise fixed.
+"log_potential" to the "log_weights". Under `enable_grad` those carry gradients, at fixed standard noise.
 """
 
 from __future__ import annotations

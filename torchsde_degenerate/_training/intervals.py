@@ -25,7 +25,7 @@ _PATIENCE = 3
 
 
 class Intervals(Observer):
-    """Keeps the weights and the twist of `num` particles at each datum up to `last`. Each must be resampled."""
+    """Keeps the weights and twist of `num` particles, which are resampled at each datum up to `last`."""
 
     def __init__(self, guide: SeriesGuide, proposal: ControlledProposal, last: int, num: int) -> None:
         self.proposal, self.nodes = proposal, [node for node in guide.nodes if 0 < node <= last]

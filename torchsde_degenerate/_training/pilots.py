@@ -22,7 +22,7 @@ from .._smc.step import EVERY_TIME, System
 from .._smc.weights import log_mean, normalised
 from .intervals import Intervals
 
-_MOST_STEPS = 2000  # Of a long series, that are enough to judge its guide.
+_MOST_STEPS = 2000  # Of a long series, that are enough to judge its guide. Compiled, eight times as many.
 _STRAY_SDS = 6.0  # A path this far from the reference is outside the guide's mode.
 _SKEWED = 5  # Times as far, for a coordinate with no noise: it is a curved function of random effects.
 
@@ -44,7 +44,8 @@ def run_pilot(
     """One run, which resamples at every datum. Paths stray from the modes of `known`, or of its own guide."""
     guide, y = model.series_guide, model.data
     count = max(64, paths // math.isqrt(len(y)))
-    last = max((node for node in guide.nodes if node <= _MOST_STEPS), default=guide.nodes[0])
+    most = _MOST_STEPS * (8 if model.dynamics.is_compiled else 1)
+    last = max((node for node in guide.nodes if node <= most), default=guide.nodes[0])
 
     def draw(model: Model) -> tuple[Model, Intervals, _Strays, Run]:
         given, proposal = model.prepared(y)

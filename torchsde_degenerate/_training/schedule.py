@@ -39,7 +39,7 @@ _LIKELY_OF = 512  # Trial conditions, among which y must be no outlier.
 _TYPICAL = 4  # Trial conditions that stand for all, when the steps are chosen.
 _KEPT = 0.7  # The share of its ESS that a control must keep on another grid.
 _WHOLE_PATHS = 0.1  # The ESS of a series without resampling, from which whole paths can be learned from.
-_MOST_COST = 100.0  # The relative variance of a weight, up to which more compiled paths beat a network.
+_MOST_COST = 200.0  # The relative variance of a weight, up to which more compiled paths beat a network.
 _RARE_ROUTE = 0.03  # The share of that which a route leaves, below which it must be searched for.
 
 

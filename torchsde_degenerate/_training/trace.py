@@ -44,7 +44,7 @@ class Trace(Observer):
             self.features = like.new_zeros(K, num, model.control.learned.size)
             self.learned, self.surprise = like.new_zeros(2, K, num, model.control.learned.outputs)
             self.paces[: model.control.steered] = model.control.inputs.pace.flatten()[:K]
-        # Whether the step has anything to teach, whether its noise had the control's mean, and whether it lived.
+        # Whether the step can teach, whether its noise had the control's mean, and whether it lived.
         self._marks = like.new_zeros(K, num, 3, dtype=torch.float32)
 
     @property
