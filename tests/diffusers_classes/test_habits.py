@@ -88,3 +88,20 @@ def test_a_callback_interrupts_one_call(pipe):
 
     assert not torch.equal(complete(pipe, callback_on_step_end=callback), expected)
     assert seen == [(0, 3), (1, 3)] and torch.equal(complete(pipe), expected)
+
+
+def test_image_and_mask_image_are_keywords(pipe):
+    shirt, options = ROOT / "examples" / "shirt.png", {"num_inference_steps": 3, "output_type": "pt"}
+    images = pipe(image=shirt, mask_image=fashion.MASK, generator=rng(), **options).images
+    assert torch.equal(images, complete(pipe))
+    for call in (pipe, lambda: pipe(shirt, image=shirt)):
+        with pytest.raises(TypeError, match="either first, or as image="):
+            call()
+
+
+def test_the_scheduler_of_a_saved_image_model_asks_for_its_subspace(pipe, tmp_path):
+    pipe.scheduler = td.DegenerateBridgeScheduler()
+    pipe.save_pretrained(tmp_path)
+    scheduler = td.DegenerateBridgeScheduler.from_pretrained(tmp_path, subfolder="scheduler")
+    with pytest.raises(ValueError, match="set_sde"):
+        scheduler.step(torch.zeros(1, 1, 28, 28), 0, torch.zeros(1, 1, 28, 28))

@@ -84,6 +84,53 @@ def test_a_text_conditioned_network_on_latents_of_three_channels(tmp_path, monke
     assert both.min() < 0
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_a_transformer_is_saved_whole(dtype, tmp_path):
+    """Its table of positions is in no state dict."""
+    images, sizes = torch.rand(2, 1, 4, 4), {"num_layers": 1, "sample_size": 4, "num_embeds_ada_norm": 2}
+    network = diffusers.DiTTransformer2DModel(1, 8, 3, 1, **sizes).eval()
+    pipe = pipeline(network, td.ImageSubspace.from_images(images)).to(dtype)
+    pipe.save_pretrained(tmp_path)
+    state = torch.get_rng_state()
+    loaded = td.DegenerateBridgePipeline.from_pretrained(tmp_path)
+    drawn, again = (
+        one(images, 1, 3, rng(), "pt", mask_image=RIGHT, class_labels=[0, 1]).images for one in (pipe, loaded)
+    )
+    assert torch.equal(drawn, again) and torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_network_that_could_not_be_loaded_is_not_saved(tmp_path):
+    namesake, adapted = usual_unet(1), usual_unet(1)
+    namesake.__class__ = type("UNet2DModel", (diffusers.UNet2DModel,), {})
+    adapted.conv_in = torch.nn.Sequential(adapted.conv_in)
+    for unet, message in [(ExactGaussian(), "own model"), (namesake, "own model"), (adapted, "at conv_in")]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            pipeline(unet, td.ImageSubspace(shape=[1, 4, 4])).save_pretrained(tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["AutoModel", "DDPMScheduler", "utils", "os.system"])
+def test_a_folder_may_name_only_a_model_class(name, tmp_path):
+    pipeline(usual_unet(1), td.ImageSubspace(shape=[1, 4, 4])).save_pretrained(tmp_path)
+    for path in (tmp_path / "model_index.json", tmp_path / "unet" / "config.json"):
+        path.write_text(path.read_text().replace("UNet2DModel", name))
+    with pytest.raises(ValueError, match=f"foreign class '{name}'"):
+        td.DegenerateBridgePipeline.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("bounded", [True, False])
+def test_a_subspace_is_fitted_to_a_data_set_or_a_loader(bounded):
+    images = torch.rand(10, 3, 4, 4) * (1 if bounded else 9)
+    expected, labelled = (
+        td.ImageSubspace.from_images(images, RIGHT, bounded=bounded),
+        TensorDataset(images, torch.arange(10)),
+    )
+    for data in (DataLoader(images, 3), labelled, DataLoader(labelled, 4, shuffle=True)):
+        assert_close(
+            td.ImageSubspace.from_images(data, RIGHT, bounded=bounded).state_dict(), expected.state_dict()
+        )
+
+
 @pytest.mark.parametrize("make", [usual_unet, lambda c: td.ImageSubspace(shape=[c, 4, 4]).make_unet((8,))])
 def test_each_image_has_its_own_mask_in_any_form(make):
     images, masks = torch.rand(3, 5, 4, 4), torch.rand(3, 1, 4, 4) < 0.5

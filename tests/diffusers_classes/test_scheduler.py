@@ -145,3 +145,33 @@ def test_a_function_that_is_no_projection_is_refused(sigma):
     scheduler.set_sde(sigma)
     with pytest.raises(ValueError, match="orthogonal projection"):
         scheduler.add_noise(x, x, torch.tensor([500.0]))
+
+
+def through_config(scheduler, folder):
+    return Scheduler.from_config(scheduler.config, timestep_spacing="refined")
+
+
+def through_files(scheduler, folder):
+    scheduler.save_pretrained(folder)
+    return Scheduler.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("again", [through_config, through_files])
+@pytest.mark.parametrize(
+    "sde", [lambda v: 0.2 * v, Linear([[0.0]], [[0.2]]), td.ImageSubspace(shape=[1, 1, 1])]
+)
+def test_a_saved_scheduler_asks_for_its_sde_and_start(sde, again, tmp_path):
+    scheduler, x, t = Scheduler(), torch.ones(4, 1), torch.tensor([500.0])
+    scheduler.set_sde(sde, [3.0])
+    loaded = again(again(scheduler, tmp_path), tmp_path)
+    for method, arguments in [("step", (x, 0, x)), ("add_noise", (x, x, t)), ("get_target", (x, x, t))]:
+        with pytest.raises(ValueError, match=r"given sde.*set_sde\(sde, x0\) again"):
+            getattr(loaded, method)(*arguments)
+    loaded.set_sde(sde)
+    assert torch.equal(loaded.step(x, 0, x, rng())[0], scheduler.step(x, 0, x, rng())[0])
+    with pytest.raises(ValueError, match="given x0"):
+        loaded.add_noise(x, x, t)
+    loaded.set_sde(sde, [3.0])
+    assert torch.equal(loaded.add_noise(x, x, t), scheduler.add_noise(x, x, t))
+    loaded.set_sde(None)
+    assert again(loaded, tmp_path).add_noise(x, x, t).tolist() == [[1.0]] * 4

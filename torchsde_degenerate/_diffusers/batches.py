@@ -18,7 +18,7 @@ Batch = tuple[Tensor, dict[str, Any]]
 _EXAMPLE_VALUES = 2**24  # Of a data set, from which its mean and scale are taken.
 _IMAGE_KEYS, _LABEL_KEYS = ("image", "img", "pixel_values"), ("label", "labels", "class_labels")
 _PAIRS = (
-    "train_inpainting takes one set of images, but got pairs of them. To learn one from the other, use "
+    "Inpainting takes one set of images, but got pairs of them. To learn one from the other, use "
     "DegenerateBridgeScheduler.add_noise(..., start=). To train on both, join them with torch.cat. If the "
     "second holds masks, pass it as mask=, or in a data set under the key 'mask'."
 )
@@ -51,11 +51,18 @@ def from_tensor(data: Tensor, masks: Tensor | None, batch_size: int) -> Iterator
 class Stream:
     """A `DataLoader`, or a data set of images, of (image, label) or of dicts. It is read as training goes."""
 
-    def __init__(self, dataset: Any, batch_size: int, size: Sequence[int] | None, unet: Any) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        size: Sequence[int] | None,
+        unet: Any = None,
+        bounded: bool | None = None,
+    ) -> None:
         if not isinstance(dataset, DataLoader):
             shuffle = not isinstance(dataset, IterableDataset)
             dataset = DataLoader(dataset, batch_size, shuffle, collate_fn=_columns)
-        self.loader, self.size, self.unet = dataset, size, unet
+        self.loader, self.size, self.unet, self.bounded = dataset, size, unet, bounded
         self.channels: int | None = None
 
     def examples(self) -> tuple[Tensor, bool]:
@@ -68,7 +75,7 @@ class Stream:
                 break
         if not found:
             raise ValueError("The data set is empty.")
-        examples = load_data(found)
+        examples = load_data(found, bounded=self.bounded)
         self.channels = examples.shape[1]  # A batch of a colour set may happen to be all grey.
         return examples, has_masks
 
@@ -87,7 +94,7 @@ class Stream:
         images = columns[key]
         if isinstance(images, Tensor) and images.ndim == 3:  # Collated grey images, never one in colour.
             images = images[:, None]
-        images, keywords = load_data(images, self.channels, self.size), dict[str, Any]()
+        images, keywords = load_data(images, self.channels, self.size, bounded=self.bounded), dict[str, Any]()
         for name, column in columns.items():
             if name == "mask":
                 keywords[name] = masks_for(column, images, self.size is not None)

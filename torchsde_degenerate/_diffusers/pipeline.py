@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import inspect
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import DiffusionPipeline, UNet2DConditionModel, UNet2DModel
+from diffusers import DiffusionPipeline, ModelMixin
 from diffusers.utils import BaseOutput
 from diffusers.utils.torch_utils import is_compiled_module
 from huggingface_hub import snapshot_download
@@ -19,16 +19,16 @@ from torch import Tensor
 from .._base.inputs import check_choice, check_count
 from .._base.limits import check_memory
 from .._bridge import Bridge
-from .._io.folder import CLASSES, Part, read_folder, weights_name, write_folder
+from .._io.folder import Part, read_folder, weights_name, write_folder
 from .images import as_output, load_data
 from .masks import fit_masks, read_masks, warn_if_empty
+from .models import pack, unpack
 from .networks import for_each_sample, map_tensors
 from .scheduler import DegenerateBridgeScheduler, Generators
 from .subspace import ImageSubspace
 
 _IMAGE_STEPS = 20
 _PIXELS_AT_ONCE = 2**17
-_MODELS: dict[str, Any] = {kind.__name__: kind for kind in (UNet2DModel, UNet2DConditionModel, ImageSubspace)}
 
 
 @dataclass
@@ -54,7 +54,7 @@ class DegenerateBridgePipeline(DiffusionPipeline):
     def __init__(
         self,
         scheduler: DegenerateBridgeScheduler,
-        unet: UNet2DModel | None = None,
+        unet: ModelMixin | None = None,
         subspace: ImageSubspace | None = None,
         bridge: Bridge | None = None,
     ) -> None:
@@ -120,20 +120,15 @@ class DegenerateBridgePipeline(DiffusionPipeline):
 
     def _parts(self, safe_serialization: bool) -> dict[str, Part]:
         _check_safetensors("safe_serialization", safe_serialization)
+        if self.subspace is not None:
+            self.scheduler.set_sde(self.subspace)  # So that it asks for that if it is loaded alone.
         parts: dict[str, Part] = {}
         for name, part in self.components.items():
             part = part._orig_mod if is_compiled_module(part) else part
             if isinstance(part, Bridge):
                 parts[name] = part._pack()
             elif part is not None:
-                if type(part).__name__ not in (kinds := CLASSES[name][1]):
-                    raise TypeError(f"Only a {' or '.join(kinds)} can be saved as {name}; got {type(part)}.")
-                tensors = {} if name == "scheduler" else part.state_dict()
-                if any(tensor.is_meta for tensor in tensors.values()):
-                    raise ValueError(
-                        f"{name} is offloaded and cannot be saved. Call remove_all_hooks() first."
-                    )
-                parts[name] = json.loads(part.to_json_string()), tensors
+                parts[name] = pack(name, part)
         return parts
 
     @classmethod
@@ -141,16 +136,8 @@ class DegenerateBridgePipeline(DiffusionPipeline):
         cls,
         pretrained_model_name_or_path: str | os.PathLike[str],
         *,
-        sde: Any = None,
-        observe: Any = None,
-        x0: Any = None,
-        likelihood: Any = None,
-        network: Any = None,
-        reach: Any = None,
-        stay: Any = None,
-        toward: Any = None,
         scheduler: DegenerateBridgeScheduler | None = None,
-        unet: UNet2DModel | None = None,
+        unet: ModelMixin | None = None,
         subspace: ImageSubspace | None = None,
         bridge: Bridge | None = None,
         dtype: torch.dtype | None = None,
@@ -164,14 +151,15 @@ class DegenerateBridgePipeline(DiffusionPipeline):
         token: str | bool | None = None,
         force_download: bool = False,
         local_files_only: bool = False,
+        **code: Any,
     ) -> DegenerateBridgePipeline:
         """Load a folder or a Hub id.
 
-        Code is never saved, so pass again what the bridge was fitted with: `sde` and `observe`, and any
-        random `x0`, `likelihood`, own `network`, `reach`, `stay` or `toward`. They are checked against values
-        stored with the model. The other arguments are diffusers' own. A component that is passed is used as
-        it is, and weights are always loaded as under `low_cpu_mem_usage`.
+        Code is never saved, so `code` is what an SDE bridge was fitted with, such as `sde` and `observe`:
+        the keywords of `Bridge.load`. The other arguments are diffusers' own. A component that is passed is
+        used as it is, and weights are always loaded as under `low_cpu_mem_usage`.
         """
+        code = _as_for_bridge(code)
         _check_safetensors("use_safetensors", use_safetensors is not False)
         dtype = _one_dtype(dtype, torch_dtype)
         source, within = pretrained_model_name_or_path, f"{subfolder}/" if subfolder else ""
@@ -190,8 +178,6 @@ class DegenerateBridgePipeline(DiffusionPipeline):
         parts = read_folder(Path(source, within), variant)
         if "estimate" in parts:
             raise ValueError(f"{source} holds an estimate. Load it with Estimate.load.")
-        code = {"sde": sde, "observe": observe, "x0": x0, "likelihood": likelihood, "network": network}
-        code |= {"reach": reach, "stay": stay, "toward": toward}
         given = dict[str, Any](scheduler=scheduler, unet=unet, subspace=subspace, bridge=bridge)
         taken = [*parts, *(code if "bridge" in parts and bridge is None else ())]
         if extra := [
@@ -259,6 +245,7 @@ class DegenerateBridgePipeline(DiffusionPipeline):
         generator: Generators = None,
         output_type: str | None = None,
         *,
+        image: Any = None,
         mask_image: Any = None,
         return_dict: bool = True,
         callback_on_step_end: Callable[..., dict[str, Tensor] | None] | None = None,
@@ -272,6 +259,7 @@ class DegenerateBridgePipeline(DiffusionPipeline):
             num_inference_steps: The default is the bridge's own grid, or 20 for images.
             generator: One, or one for each sample.
             output_type: `"pil"` (the default for images), `"np"` or `"pt"` (that for latents and paths).
+            image: diffusers' name for an image model's `condition`.
             mask_image: White where to repaint. Only for a model trained on random masks.
             callback_on_step_end: Called as `(pipe, step, timestep, {"latents": state})`. An image model
                 continues from the `"latents"` it returns; an SDE bridge only shows its first proposals.
@@ -297,7 +285,11 @@ class DegenerateBridgePipeline(DiffusionPipeline):
 
         self._interrupt = False
         if self.bridge is None:
-            images, masks = self._read_condition(condition, mask_image, num_samples)
+            if (condition is None) == (image is None):
+                raise TypeError("Pass the image to complete once: either first, or as image=.")
+            images, masks = self._read_condition(
+                image if condition is None else condition, mask_image, num_samples
+            )
             keywords = for_each_sample(self.unet, model_kwargs, len(images) // num_samples, num_samples)
             steps = _IMAGE_STEPS if num_inference_steps is None else num_inference_steps
             self.scheduler.set_timesteps(steps, images.device)
@@ -307,8 +299,9 @@ class DegenerateBridgePipeline(DiffusionPipeline):
             self.maybe_free_model_hooks()
             fields = {"images": as_output(result, output_type)}
         else:
-            if mask_image is not None:
-                raise ValueError("mask_image is for image models; this pipeline holds an SDE bridge.")
+            if image is not None or mask_image is not None:
+                name = "mask_image" if image is None else "image"
+                raise ValueError(f"{name} is for image models; this pipeline holds an SDE bridge.")
             if model_kwargs:
                 raise TypeError(f"An SDE bridge does not take the keyword {next(iter(model_kwargs))}.")
             bridge = self._bridge_on_grid(num_inference_steps)
@@ -408,6 +401,15 @@ def _sample_paths(
     return fields
 
 
+def _as_for_bridge(code: dict[str, Any]) -> dict[str, Any]:
+    """The signature of `Bridge.load` is the one list of the code that a bridge can need."""
+    parameters = inspect.signature(Bridge.load).parameters.values()
+    defaults = {one.name: one.default for one in parameters if one.kind is one.KEYWORD_ONLY}
+    if unknown := [name for name in code if name not in defaults]:
+        raise TypeError(f"from_pretrained does not take the keyword {unknown[0]}.")
+    return defaults | code
+
+
 def _check_safetensors(name: str, value: bool) -> None:
     if not value:
         raise ValueError(
@@ -427,14 +429,7 @@ def _one_dtype(dtype: Any, torch_dtype: Any) -> torch.dtype | None:
 
 
 def _load(name: str, part: Part, code: dict[str, Any], dtype: torch.dtype | None) -> Any:
-    config, tensors = part
-    if name == "scheduler":
-        return DegenerateBridgeScheduler.from_config(config)
-    if name == "bridge":
-        bridge = Bridge._unpack(config, tensors, code)
-        return bridge if dtype is None else bridge.to(dtype)
-    # On the meta device the config allocates nothing, and `assign` keeps each tensor's saved dtype.
-    with torch.device("meta"):
-        model = _MODELS[config["_class_name"]].from_config(config).eval()
-    model.load_state_dict({key: value.clone() for key, value in tensors.items()}, assign=True)
-    return torch.nn.Module.to(model, dtype=dtype)  # diffusers' own `to` warns of every cast.
+    if name != "bridge":
+        return unpack(name, part, dtype)
+    bridge = Bridge._unpack(*part, code)
+    return bridge if dtype is None else bridge.to(dtype)

@@ -79,7 +79,8 @@ class DegenerateBridgeScheduler(SchedulerMixin, ConfigMixin):
         steps = check_count(num_train_timesteps, "num_train_timesteps")
         scale = check_positive(variance_scale, "variance_scale")
         self.register_to_config(num_train_timesteps=steps, t0=t0, t1=t1, variance_scale=scale)  # For JSON.
-        self.set_sde(None)
+        self._sde: Any = None
+        self._x0: Tensor | None = None
         self.set_timesteps(steps)
 
     def set_sde(self, sde: Any, x0: Any = None) -> None:
@@ -87,10 +88,23 @@ class DegenerateBridgeScheduler(SchedulerMixin, ConfigMixin):
 
         A function v ↦ σ v stands for dX = σ dB, where σ is a multiple of an orthogonal projection.
         `x0` is the one state that `add_noise` starts from; the default is zero, or the subspace's mean.
+        A config holds neither, so a scheduler that is made from it asks for them again.
         """
-        self._sde = sde
+        # A start that was lost in saving stays needed, or forgetting it here would silently mean zero.
+        needs = {"sde": sde is not None, "x0": x0 is not None or self._lacks("x0")}
+        self._sde, self._x0 = sde, None if x0 is None else as_states(x0, sde)
         self._dynamics: Dynamics | None = None
-        self._x0 = None if x0 is None else as_states(x0, sde)
+        self.register_to_config(_needs=[name for name in needs if needs[name]])
+
+    def _lacks(self, name: str) -> bool:
+        return name in self.config.get("_needs", ()) and {"sde": self._sde, "x0": self._x0}[name] is None
+
+    def _require(self, name: str) -> None:
+        if self._lacks(name):
+            raise ValueError(
+                f"This scheduler comes from one that was given {name} by set_sde, which a config cannot "
+                f"hold. Call set_sde({', '.join(self.config['_needs'])}) again, as before."
+            )
 
     def set_timesteps(
         self, num_inference_steps: int | None = None, device: Any = None, timesteps: Any = None
@@ -204,6 +218,8 @@ class DegenerateBridgeScheduler(SchedulerMixin, ConfigMixin):
                     "add_noise and get_target need an SDE with no drift and constant σ, whose bridge is "
                     "Gaussian. Train on any other with record and DegenerateBridgeLoss."
                 )
+        if given is None:
+            self._require("x0")
         x0 = self._sde.mean if self._x0 is None and isinstance(self._sde, ImageSubspace) else self._x0
         start = 0 if x0 is None else x0.to(end).flatten()
         if given is not None:
@@ -224,6 +240,7 @@ class DegenerateBridgeScheduler(SchedulerMixin, ConfigMixin):
         return start + sigma.apply(B), (total - B) / tau, tau, sigma
 
     def _coefficients(self, k: int, sample: Tensor) -> tuple[Tensor, Sigma, tuple[int, ...]]:
+        self._require("sde")
         x = _flat(sample)
         if self._sde is None:
             return torch.zeros_like(x), Diagonal(torch.ones_like(x[:1])), sample.shape[1:]

@@ -17,11 +17,13 @@ from torch import Tensor, nn
 
 from .._base.inputs import check_shape
 from .._sde.noise import Diagonal, Projection, Sigma
+from .batches import Stream, is_dataset
 from .images import load_data
 from .masks import fit_masks, read_masks
 from .mirror import Mirror
 from .networks import call_padded, is_gated
 
+_READ_AT_ONCE = 64  # Images of a data set.
 _LEAST_SCALE = 0.02  # Pixels that never vary in training must still be able to reach a new image.
 
 
@@ -87,9 +89,12 @@ class ImageSubspace(ModelMixin, ConfigMixin):
     ) -> ImageSubspace:
         """Fit the statistics. `mask` is white where hidden; `components` needs one.
 
+        `images` are as for `train_inpainting`. Of a data set or `DataLoader`, 17 million values are read.
         With `size`, images and masks are cropped and scaled to that `(H, W)`, now and when sampling. A float
         tensor with other than 1 or 3 channels may have any range. For others like it, pass `bounded=False`.
         """
+        if is_dataset(images):
+            images = Stream(images, _READ_AT_ONCE, size, bounded=bounded).examples()[0]
         images, resizes = load_data(images, size=size, bounded=bounded), size is not None
         if len(images) < 2:
             raise ValueError(f"Training needs at least two images; got {len(images)}.")

@@ -17,12 +17,13 @@ from torch import Tensor
 FORMAT_VERSION = 3
 INDEX = "model_index.json"
 # The only classes a folder may name. These names are part of the format and never follow the code.
+# `None` stands for any of that library's model classes, which the pipeline checks before it builds one.
 CLASSES = {
-    "scheduler": ("torchsde_degenerate", ["DegenerateBridgeScheduler"]),
-    "unet": ("diffusers", ["UNet2DModel", "UNet2DConditionModel"]),
-    "subspace": ("torchsde_degenerate", ["ImageSubspace"]),
-    "bridge": ("torchsde_degenerate", ["Bridge"]),
-    "estimate": ("torchsde_degenerate", ["Estimate"]),
+    "scheduler": ("torchsde_degenerate", "DegenerateBridgeScheduler"),
+    "unet": ("diffusers", None),
+    "subspace": ("torchsde_degenerate", "ImageSubspace"),
+    "bridge": ("torchsde_degenerate", "Bridge"),
+    "estimate": ("torchsde_degenerate", "Estimate"),
 }
 _MODELS = (
     {"scheduler", "bridge"},
@@ -135,12 +136,13 @@ def read_folder(folder: Path, variant: str | None = None) -> dict[str, Part]:
         )
     names = [name for name in index if not name.startswith("_")]
     for name in names:
-        library, kinds = CLASSES.get(name, ("", []))
-        if index[name] not in [[library, kind] for kind in kinds]:
-            raise ValueError(
-                f"{folder / INDEX} names the foreign class {index[name]!r} for {name!r}; expected "
-                f"one of {kinds} from {library}. Code that a folder names is never loaded."
-            )
+        match index[name]:
+            case [str(library), str(kind)] if CLASSES.get(name) in ((library, kind), (library, None)):
+                continue
+        raise ValueError(
+            f"{folder / INDEX} names the foreign class {index[name]!r} for {name!r}. Code that a folder "
+            "names is never loaded."
+        )
     if set(names) not in _MODELS:
         raise ValueError(f"{folder / INDEX} is incomplete: it lists only {names}. Save the model again.")
     parts = {}
