@@ -43,17 +43,14 @@ class Loop:
     Attributes:
         pipeline: A shallow copy, which shares the networks, and takes whatever the call would change.
         eta: DDIM's noise level, or `None` for a pipeline that does not take it.
+        generator: One, or a list with one for each group if each has one particle.
     """
 
-    def __init__(
-        self, pipeline: Any, call: dict[str, Any], groups: int, count: int, generator: torch.Generator | None
-    ) -> None:
+    def __init__(self, pipeline: Any, call: dict[str, Any], groups: int, count: int, generator: Any) -> None:
         if not callable(pipeline) or getattr(pipeline, "scheduler", None) is None:
             raise TypeError(
                 f"pipeline must be a diffusers pipeline with a scheduler; got a {type(pipeline).__name__}."
             )
-        if not isinstance(generator, torch.Generator | None):
-            raise TypeError(f"The particles share one torch.Generator; got {type(generator)}.")
         check_memory((groups * count, 1024), torch.float32, "These particles", "Ask for fewer")
         self.output_type = call.get("output_type", "pil")
         check_choice(self.output_type, "output_type", ("pil", "np", "pt"))
@@ -97,6 +94,10 @@ class Loop:
         self.particles = step(_Evaluated(transition), condition, proposal, self.k, particles, self.generator)
         self.families(self.k, self.particles)
         self.k += 1
+
+    def follow(self, x: Tensor) -> None:
+        """A step to `x` that changes no weight."""
+        self.particles, self.k = replace(self.particles, x=x.flatten(1)), self.k + 1
 
     def position(self, timestep: Any) -> int:
         """The index of `timestep`. It is not `k` in an image-to-image pipeline, which starts part way."""

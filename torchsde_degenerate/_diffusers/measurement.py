@@ -1,76 +1,65 @@
-"""A linear measurement y = A x + noise of images, known only through the user's function for A."""
+"""Gaussian updates on a linear measurement y = A x + noise, where A is known only as a function.
+
+No iteration waits for the device. A solve that runs until it converges reads one flag after each round.
+"""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
-from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._base.inputs import as_data
-from .images import load_images
-from .masks import masks_for, warn_if_empty
+from .operators import Inputs, probes
 from .spectrum import Cosines
 
-Operator = Callable[[Tensor], Tensor]
-_SOLVER_STEPS, _SOLVER_TOLERANCE = 100, 1e-4  # What is left after these is far below the noise of a step.
-_MOST_STEPS = 3000  # For the last image. An exact blur needs thousands, and a mask a few.
+_ROUND = 8  # Iterations. They settle the patterns whose error is not far below a step's own noise.
+_SOLVER_ROUNDS, _SOLVER_TOLERANCE = 13, 1e-4  # What is left after these hardly changes a weight.
+_LAST_ROUNDS = 375  # For the last image. An exact blur needs them all, and a mask one or two.
+_EASY_MISS = 3e-3  # The share of y that one round leaves under C = I, unless A nearly erases some patterns.
+_ONE_ROUND_NOISE = 0.02  # Noise of this size hides the weak patterns that one round leaves unsettled.
 _ROUNDING = 1e-6
-_LARGEST_MISS = 2e-4  # In [−1, 1]. Rounding y to 8 bits, which is noise, leaves ten times as much.
-
-
-def read_y(y: Any) -> tuple[Tensor, bool]:
-    """y, and whether it was read as images, as pictures and uint8 are. Other numbers stay as they are."""
-    first = y[0] if isinstance(y, list | tuple) and y else y
-    is_picture = isinstance(first, Image.Image | str | os.PathLike)
-    if is_picture or "uint" in str(getattr(first, "dtype", "")):
-        return load_images(y), True
-    y = as_data(torch.stack(list(y)) if first is not y and isinstance(first, Tensor) else y, "y")
-    if not y.ndim or not y.numel():
-        raise ValueError(
-            f"y must be a batch, with one measurement for each image; got shape {tuple(y.shape)}."
-        )
-    return y, False
+_LARGEST_MISS = 2e-4  # In [−1, 1].
 
 
 class Measurement:
     """`y` for each of the images `like`, which are in [−1, 1] and grouped by input.
 
-    A is scaled to a norm of one, and its values are flat.
+    Each input's A is scaled to a norm of one. Its values are flat, and padded with zeros to one length.
+
+    Attributes:
+        noise_std: `(N, 1)`, with any rounding to 8 bits. It is zero if `is_exact`.
+        is_exact: Whether y is to be met exactly. A rounded one is not where that would amplify its rounding.
     """
 
-    def __init__(self, operator: Any, y: Tensor, is_picture: bool, noise_std: float, like: Tensor) -> None:
-        self.cosines, copies = Cosines(like), len(like) // len(y)
-        y = y.to(like)
-        if not callable(operator):
-            y = _fit_y(y, like.shape[1:], is_picture)
-            hidden = _read_mask(operator, y)
-            y = y.masked_fill(hidden, 0)
-            visible = ~hidden.expand(len(y), -1, -1, -1).repeat_interleave(copies, 0)
-            operator = visible.mul
-        else:
-            y = _fit_y(y, _check_linear(operator, like), is_picture)
-        if not y.isfinite().all():
-            raise ValueError("y contains NaN or infinity. To leave values out, make the operator omit them.")
-        self.operator, self.gain = operator, 1.0
+    def __init__(self, inputs: Sequence[Inputs], noise_std: float, like: Tensor) -> None:
+        copies = len(like) // sum(len(one.y) for one in inputs)
+        self.parts = [one.linear(like[:1], copies) for one in inputs]
+        self.cosines, self.rows = Cosines(like), [copies * len(part.y) for part in self.parts]
+        settings = [(part.gain, part.rounding, part.y.shape[1]) for part in self.parts for _ in part.y]
+        self.gain, rounding, self.length = like.new_tensor(settings).repeat_interleave(copies, 0).split(1, 1)
+        y = _joined([part.y for part in self.parts]).repeat_interleave(copies, 0)
+        self.y = 2 * y / self.gain - self(torch.ones_like(like))
         with torch.enable_grad():
             self._input = torch.zeros(like.shape, dtype=like.dtype, device=like.device, requires_grad=True)
             self._output = self(self._input)
-        self.gain = self._norm(like)
-        y = y.reshape(len(y), -1).repeat_interleave(copies, 0)
-        self.y, self.noise_std = 2 * y / self.gain - self(torch.ones_like(like)), 2 * noise_std / self.gain
+        self._given_noise = 2 * (noise_std**2 + rounding**2).sqrt() / self.gain
+        self.noise_std, self.is_exact = torch.zeros_like(self.gain), True  # For the trial that follows.
+        is_easy = self._is_easy()
+        if noise_std or (rounding.any() and not is_easy):
+            self.noise_std, self.is_exact = self._given_noise, False
+        noise = max(float(self.noise_std.min()), _ONE_ROUND_NOISE / _SOLVER_ROUNDS)
+        self._rough_rounds = 1 if is_easy else max(1, round(_ONE_ROUND_NOISE / noise))
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.operator(x.clone()).reshape(len(x), -1).to(x.dtype) / self.gain
+        batches = x.split(self.rows) if len(self.rows) > 1 else [x]
+        return _joined([part.apply(batch) for part, batch in zip(self.parts, batches)]) / self.gain
 
     def adjoint(self, v: Tensor) -> Tensor:
-        return torch.autograd.grad(self._output, self._input, v / self.gain, retain_graph=True)[0]
+        return torch.autograd.grad(self._output, self._input, v, retain_graph=True)[0]
 
     def solve(
-        self, residual: Tensor, std: Tensor | float, steps: int = _SOLVER_STEPS
+        self, residual: Tensor, std: Tensor | float, rounds: int = _SOLVER_ROUNDS
     ) -> tuple[Tensor, Tensor]:
         """The Gaussian update under a covariance C that gives each cosine coefficient the deviation `std`.
 
@@ -79,139 +68,107 @@ class Measurement:
         least-squares form, which stays stable where A has no full rank.
         """
 
-        def adjoint(v: Tensor) -> Tensor:
-            return torch.cat([(std * self.cosines.analyse(self.adjoint(v))).flatten(1), s * v], 1)
+        def forward(v: Tensor) -> Tensor:
+            values = self(self.cosines.synthesise(std * v[:, :n].view(shape)))
+            return values if self.is_exact else values.addcmul_(s, v[:, n:])
+
+        def backward(v: Tensor) -> Tensor:
+            a = self.cosines.analyse(self.adjoint(v)).mul_(std).flatten(1)
+            return a if self.is_exact else torch.cat([a, s * v], 1)
 
         s, shape, n = self.noise_std, self._input.shape, self._input[0].numel()
-        direction = adjoint(residual)
+        residual, direction = residual.clone(), backward(residual)
         solution, slope = torch.zeros_like(direction), _power(direction)
         least_residual, least_slope = _SOLVER_TOLERANCE**2 * _power(residual), _ROUNDING**2 * slope
-        for _ in range(steps):
-            is_open = (_power(residual) > least_residual) & (slope > least_slope)
-            if not is_open.any():
+        is_open = slope > 0
+        for k in range(1, rounds * _ROUND + 1):
+            change = forward(direction)
+            length = (is_open * slope / _power(change)).nan_to_num_(0, 0)
+            solution.addcmul_(length, direction)
+            if k == rounds * _ROUND:
                 break
-            change = self(self.cosines.synthesise(std * direction[:, :n].view(shape))) + s * direction[:, n:]
-            length = torch.where(is_open, slope / _power(change), 0).nan_to_num(0, 0)
-            solution, residual = solution + length * direction, residual - length * change
-            gradient = adjoint(residual)
+            gradient = backward(residual.addcmul_(length, change, value=-1))
             slope, before = _power(gradient), slope
-            direction = gradient + torch.where(is_open, slope / before, 0) * direction
-        return solution[:, :n].view(shape), _power(solution)[:, 0].cpu().double()
+            is_open = is_open & (_power(residual) > least_residual) & (slope > least_slope)
+            if k % _ROUND == 0 and not is_open.any():
+                break
+            direction = gradient.addcmul_(torch.where(is_open, slope / before, 0), direction)
+        return solution[:, :n].view(shape), _power(solution)[:, 0]
 
     def corrected(
-        self, x: Tensor, std: Tensor | float, noise: Tensor | float = 0.0, steps: int = _SOLVER_STEPS
+        self, x: Tensor, std: Tensor | float, noise: Tensor | float = 0.0, rounds: int = _SOLVER_ROUNDS
     ) -> Tensor:
         """`x` after the Gaussian update on y + `noise`."""
-        return x + self.cosines.synthesise(std * self.solve(self.y + noise - self(x), std, steps)[0])
+        return x + self.cosines.synthesise(std * self.solve(self.y + noise - self(x), std, rounds)[0])
+
+    def roughly_corrected(self, x: Tensor, std: Tensor, noise: Tensor | float = 0.0) -> Tensor:
+        """As `corrected`, for an image that is about to get more noise. The work does not grow with its size.
+
+        Conjugate gradients settle the most uncertain patterns first. For an exact y, a plain step then fits
+        the fine detail, which says little about its surroundings.
+        """
+        x = self.corrected(x, std, noise, self._rough_rounds)
+        return self._descended(x) if self.is_exact else x
 
     def finished(self, x: Tensor, std: Tensor | float) -> Tensor:
         """The last update, solved in full and kept in [−1, 1]. It meets an exact y to rounding."""
-        x = self.corrected(x, std, steps=_MOST_STEPS)
-        if not self.noise_std:
-            return self._projected(x, _ROUNDING, torch.amax)[0]
+        x = self.corrected(x, std, rounds=_LAST_ROUNDS)
+        if self.is_exact:
+            return self._projected(x, _ROUNDING, lambda miss: _largest(miss / (1 + self.y.abs())))
         # Clamping can take an image far from y. One whose miss the noise explains is left where it is.
-        explained = self.noise_std * (1.5 + 10 / self.y.shape[1] ** 0.5)
-        return self._projected(x, explained, _root_mean_square)[0]
+        explained = self.noise_std * (1.5 + 10 / self.length.sqrt())
+        return self._projected(x, explained + _ROUNDING, self._root_mean_square)
 
     def check_reachable(self) -> None:
-        allowed = _LARGEST_MISS + 5 * self.noise_std
-        miss = self._projected(torch.zeros_like(self._input), allowed, _root_mean_square)[1]
-        if miss > allowed:
+        allowed = _LARGEST_MISS + 5 * self._given_noise
+        nearest = self._projected(torch.zeros_like(self._input), allowed, self._root_mean_square)
+        misses = self._root_mean_square(self.y - self(nearest))
+        if (misses > allowed).any():
+            row = (misses / allowed).argmax()
+            miss, noise = (float(v[row] * self.gain[row] / 2) for v in (misses, self._given_noise))
             raise ValueError(
-                f"No image in [0, 1] gives y with noise_std={self.noise_std * self.gain / 2:g}: the nearest "
-                f"found is off by {miss * self.gain / 2:.2g}. Measure images in [0, 1], and give y's noise "
-                "as noise_std. Rounding to 8 bits is noise of about 0.001."
+                f"No image in [0, 1] gives y with noise of {noise:.2g}: the nearest found is off by "
+                f"{miss:.2g}. Measure images in [0, 1], and give y's noise as noise_std."
             )
 
-    def _projected(self, x: Tensor, tolerance: float, size: Callable[..., Tensor]) -> tuple[Tensor, float]:
-        """Accelerated projected gradients (Beck and Teboulle, 2009) on |A x − y|². Also gives the miss."""
-        x = ahead = x.clamp(-1, 1)
-        for k in range(_MOST_STEPS):
-            if k % 10 == 0:
-                misses = size((self.y - self(x)).abs(), 1)
-                is_open = (misses > tolerance).view(-1, 1, 1, 1)
-            moved = (ahead + self.adjoint(self.y - self(ahead))).clamp(-1, 1)
-            change = torch.where(is_open, moved - x, 0)
-            if k % 10 == 0 and change.abs().max() < _ROUNDING / 10:
-                break
-            x = torch.where(is_open, moved, x)
-            ahead = x + k / (k + 3) * change
-        return x, float(misses.max())
+    def _is_easy(self) -> bool:
+        """Masks, averages and Fourier samples are. A blur is not."""
+        values = self((probes(1, self._input) - 0.5).expand_as(self._input))
+        left = values - self(self.cosines.synthesise(self.solve(values, 1.0, rounds=1)[0]))
+        return bool((_power(left) <= _EASY_MISS**2 * _power(values)).all())
 
-    def _norm(self, like: Tensor) -> float:
-        """By power iteration, from a start that holds both smooth and fine patterns."""
-        v = _probes(like.shape, like)
-        for _ in range(30):
-            v = self.adjoint(self(v / v.norm().clamp_min(torch.finfo(v.dtype).tiny)))
-        return float(v.norm().sqrt()) or 1.0
+    def _descended(self, x: Tensor) -> Tensor:
+        return x + self.adjoint(self.y - self(x))
+
+    def _projected(self, x: Tensor, tolerance: Tensor | float, size: Callable[[Tensor], Tensor]) -> Tensor:
+        """Accelerated projected gradients (Beck and Teboulle, 2009) on |A x − y|², within [−1, 1]."""
+        x = ahead = x.clamp(-1, 1)
+        is_open = torch.ones_like(self.gain, dtype=torch.bool)
+        for k in range(_LAST_ROUNDS * _ROUND):
+            moved = self._descended(ahead).clamp_(-1, 1)
+            if k % _ROUND == 0:
+                is_moving = _largest((moved - x).flatten(1)) > _ROUNDING / 10
+                is_open = is_open & is_moving & (size(self.y - self(x)) > tolerance)
+                if not is_open.any():
+                    break
+            moved = torch.where(is_open[..., None, None], moved, x)
+            x, ahead = moved, x.lerp(moved, 1 + k / (k + 3))
+        return x
+
+    def _root_mean_square(self, v: Tensor) -> Tensor:
+        return (_power(v) / self.length).sqrt()
+
+
+def _joined(batches: list[Tensor]) -> Tensor:
+    if len(batches) == 1:
+        return batches[0]
+    length = max(batch.shape[1] for batch in batches)
+    return torch.cat([nn.functional.pad(batch, (0, length - batch.shape[1])) for batch in batches])
 
 
 def _power(v: Tensor) -> Tensor:
     return v.square().sum(1, keepdim=True)
 
 
-def _root_mean_square(v: Tensor, dim: int) -> Tensor:
-    return v.square().mean(dim).sqrt()
-
-
-def _probes(shape: Any, like: Tensor) -> Tensor:
-    return torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(like)
-
-
-def _check_linear(operator: Operator, like: Tensor) -> torch.Size:
-    """Refuse all but a linear, differentiable function of each image alone. Gives the shape of one value."""
-    with torch.enable_grad():
-        x = _probes((3, *like.shape[1:]), like)
-        x[2] = 3 * x[0] - 4 * x[1]
-        try:
-            values, alone = operator(x.requires_grad_().clone()), operator(x[1:2].clone())
-        except (RuntimeError, TypeError) as error:
-            raise ValueError(
-                f"operator must be a torch function that takes any number of images, as a {x.dtype} tensor "
-                f"of shape (N, {', '.join(map(str, x.shape[1:]))}) on {x.device}. It raised: {error}"
-            ) from error
-        if not (isinstance(values, Tensor) and values.is_floating_point() and values.requires_grad):
-            raise ValueError(
-                "operator must be linear, and return a real tensor that autograd can follow: no detach, "
-                "no_grad, numpy or integers. Split complex values with torch.view_as_real."
-            )
-        scale = 1e-3 * values.detach().abs().max()
-        is_alike = values.shape[:1] == (3,) and alone.shape == values[:1].shape
-        if not is_alike or ((alone[0] - values[1]).abs() > scale).any():
-            raise ValueError(
-                "operator must be linear, give one row for each image and treat all images alike, with no "
-                "random noise. For a mask that differs between inputs, pass the masks themselves."
-            )
-        # For a linear A that autograd follows in full, ⟨Aᵀ A x, x⟩ = |A x|².
-        energy = values.square().sum()
-        is_followed = ((torch.autograd.grad(energy / 2, x)[0] * x).sum() - energy).abs() <= 1e-3 * energy
-        if not (is_followed and ((3 * values[0] - 4 * values[1] - values[2]).abs() <= scale).all()):
-            raise ValueError(
-                "operator is not linear. It must have no clamp, rounding, detach or constant term; subtract "
-                "a constant from y instead."
-            )
-    return values.shape[1:]
-
-
-def _fit_y(y: Tensor, shape: torch.Size, is_picture: bool) -> Tensor:
-    if y.ndim == 4 and y.shape[1:] != shape and y.shape[3] in (1, 3) and y.shape[1] not in (1, 3):
-        y = y.permute(0, 3, 1, 2)  # diffusers' arrays have their channels last.
-    if is_picture and y.shape[1] == 1 and y.shape[2:] == shape[-2:] and shape[:-2] in ((), (3,)):
-        y = y.expand(-1, *shape) if len(shape) == 3 else y[:, 0]  # Any grey picture loads as one channel.
-    if y.shape[1:] != shape:
-        raise ValueError(
-            f"y must be a batch of shape (B, {', '.join(map(str, shape))}), to match what the operator makes "
-            f"of this pipeline's images; got {tuple(y.shape)}. For one measurement, pass y[None]."
-        )
-    return y
-
-
-def _read_mask(mask: Any, y: Tensor) -> Tensor:
-    hidden = masks_for(mask, y)
-    warn_if_empty(hidden)
-    if (~hidden).any() and not y.masked_fill(hidden, 0).nan_to_num().any() and y.nan_to_num().any():
-        raise ValueError(
-            "y is blank wherever the mask keeps it. A mask is white where pixels are repainted, so invert "
-            "it. If that is meant, pass the operator lambda images: images * visible."
-        )
-    return hidden
+def _largest(v: Tensor) -> Tensor:
+    return v.abs().amax(1, keepdim=True)

@@ -10,31 +10,33 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from diffusers import DDIMScheduler, DDPMScheduler
 from diffusers.schedulers.scheduling_utils import SchedulerOutput
 from diffusers.utils import BaseOutput
+from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
-from .._base.inputs import as_tensor, check_count
-from .._base.random import choose, normal
+from .._base.inputs import check_count
+from .._base.limits import check_memory
+from .._base.random import choose
 from .._smc.protocols import Condition, Draw, Memory, Particles
 from .._smc.weights import normalised
 from .loop import Drawn, Loop, check_finite, count_prompts, defensive, is_latent
-from .measurement import Measurement, read_y
-from .samplers import gaussian_step, is_deterministic, predicted_clean, replacement, step_std
+from .measurement import Measurement
+from .operators import Inputs, read_inputs
+from .samplers import check_step, gaussian_step, is_deterministic, predicted_clean, replacement, step_std
+from .sizes import chosen_size, own_size, resize_call
 from .spectrum import power_spectrum
 
 _DDIM_OPTIONS = ("eta", "use_clipped_model_output")
+_USUAL_SIDE = 32  # For a network that names no size.
 _STEPS = 20  # For one particle. More gain little.
-_FINE_ERROR = (
-    0.5  # The network's error in fine detail over the Gaussian model's, which knows nothing of edges.
-)
+# The network's error in fine detail over the Gaussian model's, which knows nothing of edges.
+_FINE_ERROR = 0.5
 _GREY_LEVEL = 2 / 255  # Several particles take an exact y to hold within this, and are then moved onto it.
 _FORECAST_ERROR = 0.25  # The variance by which the Gaussian model may misjudge a step's effect, as a share.
 
@@ -62,62 +64,113 @@ def restore(
     noise_std: float = 0.0,
     num_samples: int = 1,
     num_particles: int = 1,
-    generator: torch.Generator | None = None,
+    height: int | None = None,
+    width: int | None = None,
+    generator: torch.Generator | list[torch.Generator] | None = None,
     **call: Any,
 ) -> RestoreOutput:
     """Sample the images of `pipeline(**call)` given y = `operator(images)` + noise.
 
     Args:
         pipeline: One that denoises pixels, with a DDPM or DDIM scheduler. It is left as it is.
-        y: A batch of measurements, or pictures.
+        y: A batch of measurements, real or complex, or pictures.
         operator: A linear torch function of `(N, C, H, W)` in [0, 1]. Or a mask, white where pixels are
-            repainted, for all inputs or for each; then y holds the images.
-        noise_std: The Gaussian noise on each value of y. With zero, y is met to rounding.
+            repainted; then y holds the images. Or a list with one of those for each input.
+        noise_std: The Gaussian noise on each value of y, or on each part of a complex one. The rounding of a
+            picture to 8 bits is added to it. With zero, y is met to rounding.
         num_samples: How many independent images to draw for each input.
         num_particles: Each image is picked from this many. One is fast and approximate. More converge to the
             pipeline's own law given y.
+        height, width: The size of the images. The default is that of y under a mask, and else the network's.
+        generator: One, or one for each image.
         call: The pipeline's own arguments, with one prompt or one for each input. For one particle,
             `num_inference_steps` is 20 by default.
     """
-    (y, is_picture), count = read_y(y), check_count(num_particles, "num_particles")
-    noise = as_tensor(noise_std, "noise_std")
-    if noise.numel() != 1 or noise < 0:
+    inputs, count = read_inputs(y, operator), check_count(num_particles, "num_particles")
+    num_inputs, noise_std = sum(len(one.y) for one in inputs), _read_noise(noise_std)
+    if (prompts := count_prompts(call)) not in (1, num_inputs):
+        raise ValueError(f"Expected one prompt, or one for each y; got {prompts} for {num_inputs}.")
+    size, num_samples = chosen_size(pipeline, inputs, height, width), check_count(num_samples, "num_samples")
+    groups, kind = num_inputs * num_samples, _Guided if count == 1 else _Weighted
+    generators = _read_generators(generator, groups)
+    if count > 1 and isinstance(generators, list):  # The particles of a run share one generator.
+        each = [one.select(i) for one in inputs for i in range(len(one.y))]
+        runs = [
+            (kind(pipeline, _for_input(call, k // num_samples), 1, count, own), [each[k // num_samples]])
+            for k, own in enumerate(generators)
+        ]
+    else:
+        runs = [(kind(pipeline, call, groups, count, generators), inputs)]
+    images, ess = [], []
+    while runs:  # A finished run's particles are dropped.
+        loop, some = runs.pop(0)
+        images.append(loop.run(some, noise_std, size))
+        ess.append(loop.ess())
+    return RestoreOutput(loop.output(torch.cat(images)), torch.cat(ess))
+
+
+def _read_generators(generator: Any, count: int) -> torch.Generator | list[torch.Generator] | None:
+    if isinstance(generator, torch.Generator | None):
+        return generator
+    is_list = isinstance(generator, list | tuple) and all(isinstance(g, torch.Generator) for g in generator)
+    if not is_list or len(generator) != count:
+        got = len(generator) if is_list else f"{generator!r:.80}"
+        raise ValueError(f"Expected one torch.Generator, or one for each of {count} images; got {got}.")
+    return list(generator)
+
+
+def _read_noise(noise_std: Any) -> float:
+    try:
+        noise = torch.as_tensor(noise_std, dtype=torch.float64).item()
+    except (TypeError, ValueError, RuntimeError):
+        noise = math.nan
+    if not 0 <= noise < math.inf:
         raise ValueError(
             f"noise_std must be one number, zero or more; got {noise_std!r:.80}. If it differs between "
             "values, divide y and the operator by it, and pass 1."
         )
-    if count_prompts(call) not in (1, len(y)):
-        raise ValueError(f"Expected one prompt, or one for each y; got {count_prompts(call)} for {len(y)}.")
-    groups = len(y) * check_count(num_samples, "num_samples")
-    loop = (_Guided if count == 1 else _Weighted)(pipeline, call, groups, count, generator)
-    images = loop.run(functools.partial(Measurement, operator, y, is_picture, float(noise)))
-    picks = choose(normalised(loop.particles.log_weights.view(groups, count)), generator)
-    return RestoreOutput(loop.output(images[count * torch.arange(groups) + picks]), loop.ess())
+    return noise
+
+
+def _for_input(call: dict[str, Any], i: int) -> dict[str, Any]:
+    if count_prompts(call) == 1:
+        return call
+    return {
+        key: value[i : i + 1] if "prompt" in key and isinstance(value, list | Tensor) else value
+        for key, value in call.items()
+    }
 
 
 @dataclass
 class _GaussianStep:
-    """X' = mean + std w, from a state for which the network predicts the image `clean`."""
+    """X' = mean + std w, from a state for which the network predicts the image `clean`.
+
+    `misfit` is −log p(y) given that state, under the Gaussian model and up to a constant.
+    """
 
     mean: Tensor
     std: Tensor
     clean: Tensor
+    misfit: Tensor
 
     def next(self, noise: Tensor) -> Tensor:
         return (self.mean + self.std * noise).flatten(1)
 
     def select(self, rows: Tensor) -> _GaussianStep:
-        return _GaussianStep(self.mean[rows], self.std.expand_as(self.mean)[rows], self.clean[rows])
+        std = self.std.expand_as(self.mean)
+        return _GaussianStep(self.mean[rows], std[rows], self.clean[rows], self.misfit[rows])
 
 
 class _Restoring(Loop):
     """What one particle and several have in common. A noise level σ is that of X/√ᾱ = image + σ noise."""
 
-    def run(self, measure: Callable[[Tensor], Measurement]) -> Tensor:
+    def run(self, inputs: list[Inputs], noise_std: float, size: tuple[int, int] | None) -> Tensor:
+        """One image for each group."""
         if is_latent(self.pipeline):
             raise ValueError(
                 f"restore needs a pipeline that denoises pixels. {type(self.pipeline).__name__} denoises "
-                "latents, of which a measurement of the image is not linear. Use steer with a reward."
+                "latents, of which a measurement of the image is not linear. Use steer with a reward, or the "
+                "deepinv package."
             )
         if not isinstance(self.scheduler, DDPMScheduler | DDIMScheduler):
             raise ValueError(
@@ -125,10 +178,19 @@ class _Restoring(Loop):
                 + replacement(self.scheduler, DDPMScheduler)
             )
         check_count(self.call.get("num_inference_steps", 1), "num_inference_steps")
-        self.measure, alphas = measure, self.scheduler.alphas_cumprod.cpu().double()
+        self.inputs, self.noise_std, self.size = inputs, noise_std, size
+        if size is not None:
+            shape = self.groups * self.count, 3, *size
+            check_memory(shape, torch.float32, "These images", "Ask for fewer, or a smaller size")
+            self.call |= resize_call(self.pipeline, *size)
+        alphas = self.scheduler.alphas_cumprod.cpu().double()
         self.levels = ((1 - alphas) / alphas.clamp_min(1e-12)).sqrt()
         self.prepare()
-        return self.images()
+        images = self.images()
+        if self.count == 1:
+            return images
+        picks = choose(normalised(self.particles.log_weights.view(self.groups, -1)), self.generator)
+        return images[self.count * torch.arange(self.groups) + picks]
 
     def prepare(self) -> None:
         raise NotImplementedError
@@ -145,13 +207,17 @@ class _Restoring(Loop):
         options = {key: value for key, value in arguments.items() if key in _DDIM_OPTIONS}
         with torch.autocast(x.device.type, enabled=False):
             if not self.k:  # Only now is the size of the images known.
-                if x.ndim != 4:
-                    raise ValueError(f"restore needs images (N, C, H, W); the samples are {tuple(x.shape)}.")
-                self.measurement, self.power = self.measure(x), power_spectrum(*x.shape[1:])
+                if x.ndim != 4 or self.size not in (None, x.shape[2:]):
+                    size = ", ".join(map(str, self.size or "HW"))
+                    raise ValueError(
+                        f"restore needs images (N, C, {size}); this pipeline draws {tuple(x.shape)}."
+                    )
+                self.measurement = Measurement(self.inputs, self.noise_std, x)
+                self.power = power_spectrum(*x.shape[1:])
                 self.measurement.check_reachable()
             output = check_finite(arguments["model_output"]).to(x.dtype)
             self.now, self.later = self._levels_around(self.position(timestep))
-            clean = predicted_clean(self.scheduler, output, timestep, x)
+            clean = check_step(predicted_clean(self.scheduler, output, timestep, x), timestep)
             after = self.take(output, timestep, x, clean, options)
             return SchedulerOutput(after.to(sample.dtype) if self.later else after)
 
@@ -161,7 +227,7 @@ class _Restoring(Loop):
         return levels[0], levels[1]
 
     def noise(self, like: Tensor) -> Tensor:
-        return normal(like.shape, like, self.generator)
+        return randn_tensor(like.shape, self.generator, like.device, like.dtype)
 
 
 class _Guided(_Restoring):
@@ -173,8 +239,7 @@ class _Guided(_Restoring):
         if "num_inference_steps" in self.parameters:
             self.call.setdefault("num_inference_steps", min(_STEPS, len(self.levels)))
         own = self.scheduler.set_timesteps
-        config = getattr(getattr(self.pipeline, "unet", None), "config", None)
-        side = int(np.max(getattr(config, "sample_size", None) or 32))
+        side = max(self.size or own_size(self.pipeline) or [_USUAL_SIDE])
 
         @functools.wraps(own)
         def set_timesteps(*args: Any, **kwargs: Any) -> None:
@@ -189,11 +254,13 @@ class _Guided(_Restoring):
         self, output: Tensor, timestep: Any, x: Tensor, clean: Tensor, options: dict[str, Any]
     ) -> Tensor:
         measurement, now, later, clean = self.measurement, self.now, self.later, clean.clamp(-1, 1)
-        std = (1 / self.power + 1 / now**2).rsqrt().to(x)
+        self.power = self.power.to(x)
+        std = (1 / self.power + 1 / now**2).rsqrt()
         if later:  # The update of a perturbed prediction on a perturbed y is a draw from the posterior.
             error = std * (_FINE_ERROR + (1 - _FINE_ERROR) * (std / now) ** 2) * self.noise(x)
             y_error = _FINE_ERROR * measurement.noise_std * self.noise(measurement.y)
-            image = measurement.corrected(clean + measurement.cosines.synthesise(error), std, y_error)
+            image = clean + measurement.cosines.synthesise(error)
+            image = measurement.roughly_corrected(image, std, y_error)
         else:
             image = measurement.finished(clean, std)
         # Keeping the noise, as DDIM does, spreads the broad shapes best. Renewing it, as DDPM does, mends the
@@ -202,10 +269,10 @@ class _Guided(_Restoring):
         shown = x * math.hypot(1, now)
         noise = kept * (shown - self.tilt - image) / now + math.sqrt(1 - kept**2) * self.noise(x)
         after = image + later * noise
-        if later and not measurement.noise_std:  # A noisy y would count twice.
+        if later and measurement.is_exact:  # A noisy y would count twice.
             self.tilt = self._tilt(clean, after - clean - (later / now) ** 2 * (shown - clean))
         after = (after + self.tilt) / math.hypot(1, later) if later else after
-        self.advance(x, _GaussianStep(after, x.new_zeros(()), clean), Condition(), self)
+        self.follow(after)
         return after
 
     def _tilt(self, clean: Tensor, innovation: Tensor) -> Tensor:
@@ -214,15 +281,9 @@ class _Guided(_Restoring):
         That tilts the network's posterior towards y, so that its own covariance spreads the update, and no
         backward pass is needed.
         """
-        gain, cosines = (self.power / (self.power + self.later**2)).to(clean), self.measurement.cosines
+        gain, cosines = self.power / (self.power + self.later**2), self.measurement.cosines
         expected = (clean + cosines.synthesise(gain * cosines.analyse(innovation))).clamp(-1, 1)
-        return self.measurement.corrected(expected, self.later * gain.sqrt()) - expected
-
-    def law(self, k: int, particles: Particles, transition: _GaussianStep) -> Drawn:
-        return Drawn(Draw(transition.std, 0.0))
-
-    def log_twist(self, k: int, particles: Particles, transition: _GaussianStep) -> None:
-        return None
+        return self.measurement.roughly_corrected(expected, self.later * gain.sqrt()) - expected
 
 
 def _timesteps(levels: Tensor, count: int, side: int) -> Tensor:
@@ -254,22 +315,24 @@ class _Weighted(_Restoring, Condition):
     ) -> Tensor:
         position = self.position(timestep)
         if not self.k:
-            self.slack = math.sqrt(max(0.0, _GREY_LEVEL**2 - self.measurement.noise_std**2))
+            self.slack = (_GREY_LEVEL**2 - self.measurement.noise_std**2).clamp_min(0).sqrt()[..., None, None]
             # A learned variance is not known ahead, so the middle of its range stands in.
             blank, timesteps = torch.zeros_like(output[:1]), self.scheduler.timesteps
             self.stds = [
-                float(step_std(self.scheduler, blank, t, x[:1], **options).mean()) for t in timesteps
+                float(check_step(step_std(self.scheduler, blank, t, x[:1], **options), t).mean())
+                for t in timesteps
             ]
             self.rest = sum(self._effect(i).square() for i in range(position, len(timesteps)))
         # What is not known of the last image, before and after this step's noise is drawn.
         effect = self._effect(position)
         self.rest = (self.rest - effect**2).clamp_min(0)
-        unknown = self.rest + self.slack**2 + _FORECAST_ERROR * effect**2
-        self.effect, self.after, self.before = (
-            v.to(x) for v in (effect, unknown.sqrt(), (unknown + effect**2).sqrt())
-        )
+        self.effect, unknown = effect.to(x), (self.rest + _FORECAST_ERROR * effect**2).to(x) + self.slack**2
+        self.after, self.before = unknown.sqrt(), (unknown + self.effect**2).sqrt()
         mean, std = gaussian_step(self.scheduler, output, timestep, x, **options)
-        self.advance(x, _GaussianStep(mean, std, clean if self.later else mean), self, self)
+        check_step(mean, timestep)
+        clean = clean if self.later else mean
+        misfit = self._misfit(clean, self.before)
+        self.advance(x, _GaussianStep(mean, std, clean, misfit), self, self)
         after = self.particles.x.view_as(x)
         return after if self.later else self.measurement.finished(after.clamp(-1, 1), self.slack)
 
@@ -280,12 +343,12 @@ class _Weighted(_Restoring, Condition):
 
     def _misfit(self, image: Tensor, std: Tensor | float) -> Tensor:
         """−log p(y), up to a constant, if the last image is within `std` of `image`."""
-        return self.measurement.solve(self.measurement.y - self.measurement(image), std)[1] / 2
+        return self.measurement.solve(self.measurement.y - self.measurement(image), std)[1].cpu().double() / 2
 
     def log_twist(self, k: int, particles: Particles, transition: _GaussianStep) -> Tensor | None:
         if not self.later:  # Copies made at the end would not part.
             return None
-        return defensive(-self._misfit(transition.clean, self.before), particles.log_weights, self.groups)
+        return defensive(-transition.misfit, particles.log_weights, self.groups)
 
     def law(self, k: int, particles: Particles, transition: _GaussianStep) -> Drawn:
         measurement, cosines, clean = self.measurement, self.measurement.cosines, transition.clean
@@ -297,7 +360,7 @@ class _Weighted(_Restoring, Condition):
         residual = measurement.y - measurement(image) - measurement.noise_std * self.noise(measurement.y)
         w = w + self.effect / self.before * measurement.solve(residual, self.before)[0]
         forecast = clean + cosines.synthesise(self.effect * w)
-        log_ratio = self._misfit(forecast, self.after) - self._misfit(clean, self.before)
+        log_ratio = self._misfit(forecast, self.after) - transition.misfit
         return Drawn(Draw(cosines.synthesise(w), log_ratio))
 
     def update(

@@ -98,6 +98,17 @@ def replacement(scheduler: Any, kind: Any, **options: Any) -> str:
     return f"Use:\npipe.scheduler = diffusers.{kind.__name__}.from_config(pipe.scheduler.config{keywords})"
 
 
+def check_step(value: Tensor, timestep: Any) -> Tensor:
+    """`value` is what a scheduler made of a finite prediction."""
+    if not value.isfinite().all():
+        raise RuntimeError(
+            f"The scheduler's step at timestep {int(timestep)} is NaN or infinite, though the network's "
+            "output is finite. With rescale_betas_zero_snr, use a DDPMScheduler, or a timestep_spacing of "
+            "'leading'."
+        )
+    return value
+
+
 def gaussian_step(
     scheduler: Any, output: Tensor, timestep: Any, sample: Tensor, **options: Any
 ) -> tuple[Tensor, Tensor]:

@@ -71,6 +71,8 @@ def steer(
     count, groups = check_count(num_particles, "num_particles"), check_count(num_runs, "num_runs")
     if not callable(reward):
         raise TypeError(f"reward must be a function of images; got {type(reward).__name__}.")
+    if not isinstance(generator, torch.Generator | None):
+        raise TypeError(f"The particles share one torch.Generator; got {type(generator)}.")
     loop = _Steering(pipeline, call, groups * count_prompts(call), count, generator)
     images, log_weights = loop.run(reward)
     log_likelihood = log_mean(log_weights)
