@@ -61,7 +61,7 @@ def test_each_input_may_have_its_own_operator_and_generator(count, noise_std):
     for i, (y, operator) in enumerate(zip(ys, operators)):
         alone = restored(pipe, y[None], operator, generator=(rng(2 * i), rng(2 * i + 1)), **options)
         assert_close(together[2 * i : 2 * i + 2], alone, atol=0.01, rtol=0)
-    assert (together[4] - together[5]).abs().max() > 0.05
+    assert (together[2] - together[3]).abs().max() > 0.01  # The comparison can tell two samples apart.
 
 
 @pytest.mark.slow

@@ -13,11 +13,13 @@ from torch import Tensor, nn
 from .operators import Inputs, probes
 from .spectrum import Cosines
 
-_ROUND = 8  # Iterations. They settle the patterns whose error is not far below a step's own noise.
-_SOLVER_ROUNDS, _SOLVER_TOLERANCE = 13, 1e-4  # What is left after these hardly changes a weight.
-_LAST_ROUNDS = 375  # For the last image. An exact blur needs them all, and a mask one or two.
+_ROUND = 8  # Iterations between two reads of the flag.
+_SOLVER_STEPS, _SOLVER_TOLERANCE = 100, 1e-4
+_MOST_STEPS = 3000  # For the last image. An exact blur needs thousands, and a mask a few.
+# Iterations for an image that will get more noise. On photographs, a full solve gains under 1% in CRPS.
+_EASY_STEPS, _HOLE_STEPS, _BLUR_STEPS = 6, 16, 20
+_STEPS_TIMES_NOISE = 0.16  # The less the noise, the more patterns of a blur are worth recovering.
 _EASY_MISS = 3e-3  # The share of y that one round leaves under C = I, unless A nearly erases some patterns.
-_ONE_ROUND_NOISE = 0.02  # Noise of this size hides the weak patterns that one round leaves unsettled.
 _ROUNDING = 1e-6
 _LARGEST_MISS = 2e-4  # In [−1, 1].
 
@@ -48,8 +50,7 @@ class Measurement:
         is_easy = self._is_easy()
         if noise_std or (rounding.any() and not is_easy):
             self.noise_std, self.is_exact = self._given_noise, False
-        noise = max(float(self.noise_std.min()), _ONE_ROUND_NOISE / _SOLVER_ROUNDS)
-        self._rough_rounds = 1 if is_easy else max(1, round(_ONE_ROUND_NOISE / noise))
+        self._rough_steps = self._steps_needed(is_easy)
 
     def __call__(self, x: Tensor) -> Tensor:
         batches = x.split(self.rows) if len(self.rows) > 1 else [x]
@@ -59,13 +60,14 @@ class Measurement:
         return torch.autograd.grad(self._output, self._input, v, retain_graph=True)[0]
 
     def solve(
-        self, residual: Tensor, std: Tensor | float, rounds: int = _SOLVER_ROUNDS
+        self, residual: Tensor, std: Tensor | float, steps: int = _SOLVER_STEPS, is_watched: bool = True
     ) -> tuple[Tensor, Tensor]:
         """The Gaussian update under a covariance C that gives each cosine coefficient the deviation `std`.
 
         Gives C Aᵀ (A C Aᵀ + s²)⁻¹ r as coefficients in units of `std`, and rᵀ (A C Aᵀ + s²)⁻¹ r. These come
         from the least (a, b) for which A std a + s b = r. Conjugate gradients find that in their
-        least-squares form, which stays stable where A has no full rank.
+        least-squares form, which stays stable where A has no full rank. Unless `is_watched`, all the `steps`
+        are taken, and no flag is read.
         """
 
         def forward(v: Tensor) -> Tensor:
@@ -81,25 +83,31 @@ class Measurement:
         solution, slope = torch.zeros_like(direction), _power(direction)
         least_residual, least_slope = _SOLVER_TOLERANCE**2 * _power(residual), _ROUNDING**2 * slope
         is_open = slope > 0
-        for k in range(1, rounds * _ROUND + 1):
+        for k in range(1, steps + 1):
             change = forward(direction)
             length = (is_open * slope / _power(change)).nan_to_num_(0, 0)
             solution.addcmul_(length, direction)
-            if k == rounds * _ROUND:
+            if k == steps:
                 break
             gradient = backward(residual.addcmul_(length, change, value=-1))
             slope, before = _power(gradient), slope
             is_open = is_open & (_power(residual) > least_residual) & (slope > least_slope)
-            if k % _ROUND == 0 and not is_open.any():
+            if is_watched and k % _ROUND == 0 and not is_open.any():
                 break
             direction = gradient.addcmul_(torch.where(is_open, slope / before, 0), direction)
         return solution[:, :n].view(shape), _power(solution)[:, 0]
 
     def corrected(
-        self, x: Tensor, std: Tensor | float, noise: Tensor | float = 0.0, rounds: int = _SOLVER_ROUNDS
+        self,
+        x: Tensor,
+        std: Tensor | float,
+        noise: Tensor | float = 0.0,
+        steps: int = _SOLVER_STEPS,
+        is_watched: bool = True,
     ) -> Tensor:
         """`x` after the Gaussian update on y + `noise`."""
-        return x + self.cosines.synthesise(std * self.solve(self.y + noise - self(x), std, rounds)[0])
+        update = self.solve(self.y + noise - self(x), std, steps, is_watched)[0]
+        return x + self.cosines.synthesise(std * update)
 
     def roughly_corrected(self, x: Tensor, std: Tensor, noise: Tensor | float = 0.0) -> Tensor:
         """As `corrected`, for an image that is about to get more noise. The work does not grow with its size.
@@ -107,12 +115,12 @@ class Measurement:
         Conjugate gradients settle the most uncertain patterns first. For an exact y, a plain step then fits
         the fine detail, which says little about its surroundings.
         """
-        x = self.corrected(x, std, noise, self._rough_rounds)
+        x = self.corrected(x, std, noise, self._rough_steps, is_watched=False)
         return self._descended(x) if self.is_exact else x
 
     def finished(self, x: Tensor, std: Tensor | float) -> Tensor:
         """The last update, solved in full and kept in [−1, 1]. It meets an exact y to rounding."""
-        x = self.corrected(x, std, rounds=_LAST_ROUNDS)
+        x = self.corrected(x, std, steps=_MOST_STEPS)
         if self.is_exact:
             return self._projected(x, _ROUNDING, lambda miss: _largest(miss / (1 + self.y.abs())))
         # Clamping can take an image far from y. One whose miss the noise explains is left where it is.
@@ -134,8 +142,15 @@ class Measurement:
     def _is_easy(self) -> bool:
         """Masks, averages and Fourier samples are. A blur is not."""
         values = self((probes(1, self._input) - 0.5).expand_as(self._input))
-        left = values - self(self.cosines.synthesise(self.solve(values, 1.0, rounds=1)[0]))
+        left = values - self(self.cosines.synthesise(self.solve(values, 1.0, _ROUND)[0]))
         return bool((_power(left) <= _EASY_MISS**2 * _power(values)).all())
+
+    def _steps_needed(self, is_easy: bool) -> int:
+        if not is_easy:
+            return int((_STEPS_TIMES_NOISE / self.noise_std.min()).clamp(_BLUR_STEPS, _SOLVER_STEPS))
+        # An update has far to travel where some pixels are hardly measured.
+        seen = self.adjoint(self(torch.ones_like(self._input))).flatten(1)
+        return _HOLE_STEPS if (seen.amin(1) < seen.amax(1) / 10).any() else _EASY_STEPS
 
     def _descended(self, x: Tensor) -> Tensor:
         return x + self.adjoint(self.y - self(x))
@@ -144,7 +159,7 @@ class Measurement:
         """Accelerated projected gradients (Beck and Teboulle, 2009) on |A x − y|², within [−1, 1]."""
         x = ahead = x.clamp(-1, 1)
         is_open = torch.ones_like(self.gain, dtype=torch.bool)
-        for k in range(_LAST_ROUNDS * _ROUND):
+        for k in range(_MOST_STEPS):
             moved = self._descended(ahead).clamp_(-1, 1)
             if k % _ROUND == 0:
                 is_moving = _largest((moved - x).flatten(1)) > _ROUNDING / 10
