@@ -68,8 +68,7 @@ class _Restoring(Loop):
         if is_latent(self.pipeline):
             raise ValueError(
                 f"restore needs a pipeline that denoises pixels. {type(self.pipeline).__name__} denoises "
-                "latents, of which a measurement of the image is not linear. Use steer with a reward, or the "
-                "deepinv package."
+                "latents, of which a measurement of the image is not linear. Use steer with a reward."
             )
         if not isinstance(self.scheduler, DDPMScheduler | DDIMScheduler):
             raise ValueError(
