@@ -202,7 +202,7 @@ def test_a_rough_update_never_waits_for_the_device_and_errs_less_than_a_steps_no
     measurement = Measurement(read_inputs(visible * (truth + 1) / 2, visible.mul), 0.0, x)
     std = (1 / power_spectrum(3, 32, 32) + 1 / 0.5**2).rsqrt().to(x)
     with Reads() as rough_reads:
-        rough = measurement.roughly_corrected(x, std)
+        rough = measurement.roughly_corrected(x, std, 0.5)
     with Reads() as full_reads:
         full = measurement.corrected(x, std)
     assert rough_reads.count == 0 < full_reads.count <= 13

@@ -6,6 +6,7 @@ No iteration waits for the device. A solve that runs until it converges reads on
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,12 +17,29 @@ from .spectrum import Cosines
 _ROUND = 8  # Iterations between two reads of the flag.
 _SOLVER_STEPS, _SOLVER_TOLERANCE = 100, 1e-4
 _MOST_STEPS = 3000  # For the last image. An exact blur needs thousands, and a mask a few.
-# Iterations for an image that will get more noise. On photographs, a full solve gains under 1% in CRPS.
+# The most iterations for an image that will get more noise. On photographs, a full solve gains little.
 _EASY_STEPS, _HOLE_STEPS, _BLUR_STEPS = 6, 16, 20
+# The root of the condition number grows as the image's noise level, and so do the iterations that it needs.
+_FEWEST_STEPS, _STEPS_PER_LEVEL = 4, 8
+_STEPS_PER_RATIO = 1.5  # For a blur, that root is the level over the noise of y.
 _STEPS_TIMES_NOISE = 0.16  # The less the noise, the more patterns of a blur are worth recovering.
 _EASY_MISS = 3e-3  # The share of y that one round leaves under C = I, unless A nearly erases some patterns.
 _ROUNDING = 1e-6
 _LARGEST_MISS = 2e-4  # In [−1, 1].
+
+
+class Solution(NamedTuple):
+    """For a residual r of y, and a covariance C of the image.
+
+    Attributes:
+        update: C Aᵀ (A C Aᵀ + s²)⁻¹ r, as cosine coefficients in units of their deviations.
+        distance: rᵀ (A C Aᵀ + s²)⁻¹ r, `(N,)`.
+        left: The part of r that the iterations have yet to explain.
+    """
+
+    update: Tensor
+    distance: Tensor
+    left: Tensor
 
 
 class Measurement:
@@ -50,7 +68,7 @@ class Measurement:
         is_easy = self._is_easy()
         if noise_std or (rounding.any() and not is_easy):
             self.noise_std, self.is_exact = self._given_noise, False
-        self._rough_steps = self._steps_needed(is_easy)
+        self._steps_per_level, self._rough_steps = self._steps_needed(is_easy)
 
     def __call__(self, x: Tensor) -> Tensor:
         batches = x.split(self.rows) if len(self.rows) > 1 else [x]
@@ -61,11 +79,10 @@ class Measurement:
 
     def solve(
         self, residual: Tensor, std: Tensor | float, steps: int = _SOLVER_STEPS, is_watched: bool = True
-    ) -> tuple[Tensor, Tensor]:
+    ) -> Solution:
         """The Gaussian update under a covariance C that gives each cosine coefficient the deviation `std`.
 
-        Gives C Aᵀ (A C Aᵀ + s²)⁻¹ r as coefficients in units of `std`, and rᵀ (A C Aᵀ + s²)⁻¹ r. These come
-        from the least (a, b) for which A std a + s b = r. Conjugate gradients find that in their
+        It comes from the least (a, b) for which A std a + s b = r. Conjugate gradients find that in their
         least-squares form, which stays stable where A has no full rank. Unless `is_watched`, all the `steps`
         are taken, and no flag is read.
         """
@@ -87,36 +104,31 @@ class Measurement:
             change = forward(direction)
             length = (is_open * slope / _power(change)).nan_to_num_(0, 0)
             solution.addcmul_(length, direction)
+            residual.addcmul_(length, change, value=-1)
             if k == steps:
                 break
-            gradient = backward(residual.addcmul_(length, change, value=-1))
+            gradient = backward(residual)
             slope, before = _power(gradient), slope
             is_open = is_open & (_power(residual) > least_residual) & (slope > least_slope)
             if is_watched and k % _ROUND == 0 and not is_open.any():
                 break
             direction = gradient.addcmul_(torch.where(is_open, slope / before, 0), direction)
-        return solution[:, :n].view(shape), _power(solution)[:, 0]
+        return Solution(solution[:, :n].view(shape), _power(solution)[:, 0], residual)
 
-    def corrected(
-        self,
-        x: Tensor,
-        std: Tensor | float,
-        noise: Tensor | float = 0.0,
-        steps: int = _SOLVER_STEPS,
-        is_watched: bool = True,
-    ) -> Tensor:
-        """`x` after the Gaussian update on y + `noise`."""
-        update = self.solve(self.y + noise - self(x), std, steps, is_watched)[0]
-        return x + self.cosines.synthesise(std * update)
+    def corrected(self, x: Tensor, std: Tensor | float, steps: int = _SOLVER_STEPS) -> Tensor:
+        """`x` after the Gaussian update on y."""
+        return x + self.cosines.synthesise(std * self.solve(self.y - self(x), std, steps).update)
 
-    def roughly_corrected(self, x: Tensor, std: Tensor, noise: Tensor | float = 0.0) -> Tensor:
-        """As `corrected`, for an image that is about to get more noise. The work does not grow with its size.
+    def roughly_corrected(self, x: Tensor, std: Tensor, level: float, noise: Tensor | float = 0.0) -> Tensor:
+        """The update on y + `noise`, of a prediction from that noise `level` which will get noise again.
 
         Conjugate gradients settle the most uncertain patterns first. For an exact y, a plain step then fits
         the fine detail, which says little about its surroundings.
         """
-        x = self.corrected(x, std, noise, self._rough_steps, is_watched=False)
-        return self._descended(x) if self.is_exact else x
+        steps = min(max(self._steps_per_level * level, _FEWEST_STEPS), self._rough_steps)
+        found = self.solve(self.y + noise - self(x), std, round(steps), is_watched=False)
+        x = x + self.cosines.synthesise(std * found.update)
+        return x + self.adjoint(found.left) if self.is_exact else x
 
     def finished(self, x: Tensor, std: Tensor | float) -> Tensor:
         """The last update, solved in full and kept in [−1, 1]. It meets an exact y to rounding."""
@@ -142,25 +154,24 @@ class Measurement:
     def _is_easy(self) -> bool:
         """Masks, averages and Fourier samples are. A blur is not."""
         values = self((probes(1, self._input) - 0.5).expand_as(self._input))
-        left = values - self(self.cosines.synthesise(self.solve(values, 1.0, _ROUND)[0]))
-        return bool((_power(left) <= _EASY_MISS**2 * _power(values)).all())
+        return bool((_power(self.solve(values, 1.0, _ROUND).left) <= _EASY_MISS**2 * _power(values)).all())
 
-    def _steps_needed(self, is_easy: bool) -> int:
+    def _steps_needed(self, is_easy: bool) -> tuple[float, float]:
+        """The iterations of a rough update for each unit of the image's noise level, and the most."""
         if not is_easy:
-            return int((_STEPS_TIMES_NOISE / self.noise_std.min()).clamp(_BLUR_STEPS, _SOLVER_STEPS))
+            sharpness = float(1 / self.noise_std.min())  # Infinite for an exact y.
+            most = min(max(_STEPS_TIMES_NOISE * sharpness, _BLUR_STEPS), _SOLVER_STEPS)
+            return max(_STEPS_PER_RATIO * sharpness, _STEPS_PER_LEVEL), most
         # An update has far to travel where some pixels are hardly measured.
         seen = self.adjoint(self(torch.ones_like(self._input))).flatten(1)
-        return _HOLE_STEPS if (seen.amin(1) < seen.amax(1) / 10).any() else _EASY_STEPS
-
-    def _descended(self, x: Tensor) -> Tensor:
-        return x + self.adjoint(self.y - self(x))
+        return _STEPS_PER_LEVEL, _HOLE_STEPS if (seen.amin(1) < seen.amax(1) / 10).any() else _EASY_STEPS
 
     def _projected(self, x: Tensor, tolerance: Tensor | float, size: Callable[[Tensor], Tensor]) -> Tensor:
         """Accelerated projected gradients (Beck and Teboulle, 2009) on |A x − y|², within [−1, 1]."""
         x = ahead = x.clamp(-1, 1)
         is_open = torch.ones_like(self.gain, dtype=torch.bool)
         for k in range(_MOST_STEPS):
-            moved = self._descended(ahead).clamp_(-1, 1)
+            moved = (ahead + self.adjoint(self.y - self(ahead))).clamp_(-1, 1)
             if k % _ROUND == 0:
                 is_moving = _largest((moved - x).flatten(1)) > _ROUNDING / 10
                 is_open = is_open & is_moving & (size(self.y - self(x)) > tolerance)

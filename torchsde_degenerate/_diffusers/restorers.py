@@ -158,7 +158,7 @@ class Guided(_Restoring):
             error = std * (_FINE_ERROR + (1 - _FINE_ERROR) * (std / now) ** 2) * self.noise(x)
             y_error = _FINE_ERROR * measurement.noise_std * self.noise(measurement.y)
             image = clean + measurement.cosines.synthesise(error)
-            image = measurement.roughly_corrected(image, std, y_error)
+            image = measurement.roughly_corrected(image, std, now, y_error)
         else:
             image = measurement.finished(clean, std)
         # Keeping the noise, as DDIM does, spreads the broad shapes best. Renewing it, as DDPM does, mends the
@@ -181,7 +181,7 @@ class Guided(_Restoring):
         """
         gain, cosines = self.power / (self.power + self.later**2), self.measurement.cosines
         expected = (clean + cosines.synthesise(gain * cosines.analyse(innovation))).clamp(-1, 1)
-        return self.measurement.roughly_corrected(expected, self.later * gain.sqrt()) - expected
+        return self.measurement.roughly_corrected(expected, self.later * gain.sqrt(), self.later) - expected
 
 
 def _timesteps(levels: Tensor, count: int, side: int) -> Tensor:
@@ -241,7 +241,8 @@ class Weighted(_Restoring, Condition):
 
     def _misfit(self, image: Tensor, std: Tensor | float) -> Tensor:
         """−log p(y), up to a constant, if the last image is within `std` of `image`."""
-        return self.measurement.solve(self.measurement.y - self.measurement(image), std)[1].cpu().double() / 2
+        residual = self.measurement.y - self.measurement(image)
+        return self.measurement.solve(residual, std).distance.cpu().double() / 2
 
     def log_twist(self, k: int, particles: Particles, transition: _GaussianStep) -> Tensor | None:
         if not self.later:  # Copies made at the end would not part.
@@ -256,7 +257,7 @@ class Weighted(_Restoring, Condition):
         w = self.noise(clean)
         image = clean + cosines.synthesise(self.effect * w + self.after * self.noise(clean))
         residual = measurement.y - measurement(image) - measurement.noise_std * self.noise(measurement.y)
-        w = w + self.effect / self.before * measurement.solve(residual, self.before)[0]
+        w = w + self.effect / self.before * measurement.solve(residual, self.before).update
         forecast = clean + cosines.synthesise(self.effect * w)
         log_ratio = self._misfit(forecast, self.after) - transition.misfit
         return Drawn(Draw(cosines.synthesise(w), log_ratio))
