@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchsde_degenerate as td
+from benchmarks.restoration import TASKS
 from tests.diffusers_classes import mixture, tiny
 from tests.diffusers_classes.test_restoration import FEW, HOLE, blur, errors, halve, top_row
 from tests.helpers import rng
@@ -207,3 +208,14 @@ def test_a_rough_update_never_waits_for_the_device_and_errs_less_than_a_steps_no
         full = measurement.corrected(x, std)
     assert rough_reads.count == 0 < full_reads.count <= 13
     assert (rough - full).square().mean().sqrt() < 0.1 * 0.5
+
+
+@pytest.mark.parametrize("level", [0.1, 0.5, 2.0, 8.0])
+def test_a_rough_update_of_a_blur_errs_less_than_the_noise_of_y(level):
+    """Without the limit on each pattern's deviation, it errs by up to twice that noise."""
+    truth = torch.rand(1, 3, 32, 32, generator=rng()).cumsum(2).cumsum(3).sin().mul(0.4)
+    operator, std = TASKS["Deblurring"], (1 / power_spectrum(3, 32, 32).float() + 1 / level**2).rsqrt()
+    measurement = Measurement(read_inputs(operator((truth + 1) / 2), operator), 0.02, truth)
+    x = truth + measurement.cosines.synthesise(std * torch.randn(truth.shape, generator=rng(1)))
+    error = measurement.roughly_corrected(x, std, level) - measurement.corrected(x, std, 1000)
+    assert error.square().mean().sqrt() < measurement.noise_std

@@ -23,6 +23,8 @@ _EASY_STEPS, _HOLE_STEPS, _BLUR_STEPS = 6, 16, 20
 _FEWEST_STEPS, _STEPS_PER_LEVEL = 4, 8
 _STEPS_PER_RATIO = 1.5  # For a blur, that root is the level over the noise of y.
 _STEPS_TIMES_NOISE = 0.16  # The less the noise, the more patterns of a blur are worth recovering.
+_DECISIVE_RATIO = 16  # Of signal to noise. The update is then within 0.4% of its limit.
+_LEAST_DECISIVE = 0.6  # Narrower deviations still count, as they choose between patterns that look alike.
 _EASY_MISS = 3e-3  # The share of y that one round leaves under C = I, unless A nearly erases some patterns.
 _ROUNDING = 1e-6
 _LARGEST_MISS = 2e-4  # In [−1, 1].
@@ -40,6 +42,14 @@ class Solution(NamedTuple):
     update: Tensor
     distance: Tensor
     left: Tensor
+
+
+class Effort(NamedTuple):
+    """A rough update takes `per_level` iterations for each unit of the image's noise, up to the `most`."""
+
+    per_level: float
+    most: float
+    widest_std: Tensor | None = None
 
 
 class Measurement:
@@ -68,7 +78,7 @@ class Measurement:
         is_easy = self._is_easy()
         if noise_std or (rounding.any() and not is_easy):
             self.noise_std, self.is_exact = self._given_noise, False
-        self._steps_per_level, self._rough_steps = self._steps_needed(is_easy)
+        self._rough = self._effort(is_easy)
 
     def __call__(self, x: Tensor) -> Tensor:
         batches = x.split(self.rows) if len(self.rows) > 1 else [x]
@@ -125,7 +135,8 @@ class Measurement:
         Conjugate gradients settle the most uncertain patterns first. For an exact y, a plain step then fits
         the fine detail, which says little about its surroundings.
         """
-        steps = min(max(self._steps_per_level * level, _FEWEST_STEPS), self._rough_steps)
+        steps = min(max(self._rough.per_level * level, _FEWEST_STEPS), self._rough.most)
+        std = std if self._rough.widest_std is None else std.minimum(self._rough.widest_std)
         found = self.solve(self.y + noise - self(x), std, round(steps), is_watched=False)
         x = x + self.cosines.synthesise(std * found.update)
         return x + self.adjoint(found.left) if self.is_exact else x
@@ -156,15 +167,27 @@ class Measurement:
         values = self((probes(1, self._input) - 0.5).expand_as(self._input))
         return bool((_power(self.solve(values, 1.0, _ROUND).left) <= _EASY_MISS**2 * _power(values)).all())
 
-    def _steps_needed(self, is_easy: bool) -> tuple[float, float]:
-        """The iterations of a rough update for each unit of the image's noise level, and the most."""
-        if not is_easy:
-            sharpness = float(1 / self.noise_std.min())  # Infinite for an exact y.
-            most = min(max(_STEPS_TIMES_NOISE * sharpness, _BLUR_STEPS), _SOLVER_STEPS)
-            return max(_STEPS_PER_RATIO * sharpness, _STEPS_PER_LEVEL), most
+    def _effort(self, is_easy: bool) -> Effort:
         # An update has far to travel where some pixels are hardly measured.
         seen = self.adjoint(self(torch.ones_like(self._input))).flatten(1)
-        return _STEPS_PER_LEVEL, _HOLE_STEPS if (seen.amin(1) < seen.amax(1) / 10).any() else _EASY_STEPS
+        has_hole = bool((seen.amin(1) < seen.amax(1) / 10).any())
+        if is_easy:
+            return Effort(_STEPS_PER_LEVEL, _HOLE_STEPS if has_hole else _EASY_STEPS)
+        sharpness = float(1 / self.noise_std.min())  # Infinite for an exact y.
+        most = min(max(_STEPS_TIMES_NOISE * sharpness, _BLUR_STEPS), _SOLVER_STEPS)
+        widest = None if has_hole or self.is_exact else self._widest_std()
+        return Effort(max(_STEPS_PER_RATIO * sharpness, _STEPS_PER_LEVEL), most, widest)
+
+    def _widest_std(self) -> Tensor:
+        """The deviation at which y alone decides a cosine pattern. A wider one only slows the solver.
+
+        A blur is nearly diagonal in those patterns, so random signs show its gain on each.
+        """
+        signs = (probes(2, self._input) - 0.5).sign()
+        images = (self.cosines.synthesise(one.expand_as(self._input)) for one in signs)
+        squares = torch.stack([self.cosines.analyse(self.adjoint(self(one))) ** 2 for one in images])
+        decisive = (_DECISIVE_RATIO * self.noise_std).clamp_min(_LEAST_DECISIVE)
+        return decisive[..., None, None] / squares.mean(0) ** 0.25
 
     def _projected(self, x: Tensor, tolerance: Tensor | float, size: Callable[[Tensor], Tensor]) -> Tensor:
         """Accelerated projected gradients (Beck and Teboulle, 2009) on |A x − y|², within [−1, 1]."""
