@@ -105,3 +105,15 @@ def test_the_scheduler_of_a_saved_image_model_asks_for_its_subspace(pipe, tmp_pa
     scheduler = td.DegenerateBridgeScheduler.from_pretrained(tmp_path, subfolder="scheduler")
     with pytest.raises(ValueError, match="set_sde"):
         scheduler.step(torch.zeros(1, 1, 28, 28), 0, torch.zeros(1, 1, 28, 28))
+
+
+def test_saving_a_pipeline_leaves_its_scheduler_as_it_was(pipe, tmp_path):
+    """As when a training loop shares that scheduler, and saves a checkpoint."""
+    pipe.scheduler = td.DegenerateBridgeScheduler()
+    pipe.scheduler.set_sde(lambda v: 0.2 * v, [3.0])
+    arguments = torch.ones(4, 1), torch.ones(4, 1), torch.tensor([500.0])
+    before = pipe.scheduler.add_noise(*arguments)
+    pipe.save_pretrained(tmp_path)
+    assert torch.equal(pipe.scheduler.add_noise(*arguments), before)
+    with pytest.raises(ValueError, match=r"set_sde\(sde, x0\) again"):
+        td.DegenerateBridgePipeline.from_pretrained(tmp_path).scheduler.add_noise(*arguments)

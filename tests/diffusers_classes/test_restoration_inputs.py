@@ -212,7 +212,7 @@ def test_a_rough_update_never_waits_for_the_device_and_errs_less_than_a_steps_no
 
 @pytest.mark.parametrize("level", [0.1, 0.5, 2.0, 8.0])
 def test_a_rough_update_of_a_blur_errs_less_than_the_noise_of_y(level):
-    """Without the limit on each pattern's deviation, it errs by up to twice that noise."""
+    """Without the limit on each pattern's deviation, it errs by twice that noise at the highest level."""
     truth = torch.rand(1, 3, 32, 32, generator=rng()).cumsum(2).cumsum(3).sin().mul(0.4)
     operator, std = TASKS["Deblurring"], (1 / power_spectrum(3, 32, 32).float() + 1 / level**2).rsqrt()
     measurement = Measurement(read_inputs(operator((truth + 1) / 2), operator), 0.02, truth)

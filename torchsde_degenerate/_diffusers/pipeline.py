@@ -120,8 +120,6 @@ class DegenerateBridgePipeline(DiffusionPipeline):
 
     def _parts(self, safe_serialization: bool) -> dict[str, Part]:
         _check_safetensors("safe_serialization", safe_serialization)
-        if self.subspace is not None:
-            self.scheduler.set_sde(self.subspace)  # So that it asks for that if it is loaded alone.
         parts: dict[str, Part] = {}
         for name, part in self.components.items():
             part = part._orig_mod if is_compiled_module(part) else part
@@ -129,6 +127,9 @@ class DegenerateBridgePipeline(DiffusionPipeline):
                 parts[name] = part._pack()
             elif part is not None:
                 parts[name] = pack(name, part)
+        if self.subspace is not None:  # Loaded alone, the scheduler must ask for it.
+            config = parts["scheduler"][0]
+            config["_needs"] = sorted({"sde", *config.get("_needs", ())})
         return parts
 
     @classmethod
