@@ -96,6 +96,19 @@ def test_a_complex_value_counts_as_its_two_parts(noise_std):
     assert_close(restored(pipe, y.conj(), lambda x: k_space(x).conj()), restored(pipe, y, k_space))
 
 
+@pytest.mark.parametrize("unit", [1e-15, 1e12])
+@pytest.mark.parametrize("noise_std", [0, 0.05])
+def test_the_unit_of_y_does_not_matter(unit, noise_std):
+    pipe, y = tiny.ddpm()[0], halve(torch.rand(2, 3, 4, 4))
+    scaled = restored(pipe, unit * y, lambda x: unit * halve(x), noise_std=unit * noise_std)
+    assert_close(scaled, restored(pipe, y, halve, noise_std=noise_std), atol=1e-3, rtol=0)
+
+
+def test_a_y_under_vast_noise_changes_nothing():
+    pipe, ys = tiny.ddpm()[0], torch.rand(2, 1, 3, 2, 2)
+    assert_close(*(restored(pipe, y, halve, noise_std=1e30) for y in ys), atol=1e-3, rtol=0)
+
+
 def test_a_blurred_picture_is_known_to_be_rounded():
     pipe = mixture.pipeline(shape=(3, 8, 8))
     truth = pipe.unet.draw(4, rng())

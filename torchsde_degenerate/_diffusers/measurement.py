@@ -27,6 +27,7 @@ _DECISIVE_RATIO = 16  # Of signal to noise. The update is then within 0.4% of it
 _LEAST_DECISIVE = 0.6  # Narrower deviations still count, as they choose between patterns that look alike.
 _EASY_MISS = 3e-3  # The share of y that one round leaves under C = I, unless A nearly erases some patterns.
 _ROUNDING = 1e-6
+_MOST_NOISE = 1e6  # Such a y says nothing, and the square of more could overflow.
 _LARGEST_MISS = 2e-4  # In [−1, 1].
 
 
@@ -73,7 +74,9 @@ class Measurement:
         with torch.enable_grad():
             self._input = torch.zeros(like.shape, dtype=like.dtype, device=like.device, requires_grad=True)
             self._output = self(self._input)
-        self._given_noise = 2 * (noise_std**2 + rounding**2).sqrt() / self.gain
+        self._given_noise = (2 * rounding.hypot(like.new_tensor(noise_std)) / self.gain).clamp_max(
+            _MOST_NOISE
+        )
         self.noise_std, self.is_exact = torch.zeros_like(self.gain), True  # For the trial that follows.
         is_easy = self._is_easy()
         if noise_std or (rounding.any() and not is_easy):

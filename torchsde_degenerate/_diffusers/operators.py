@@ -185,11 +185,14 @@ def probes(count: int, like: Tensor) -> Tensor:
 def _norm(apply: Operator, like: Tensor) -> float:
     """By power iteration, from a start that holds both smooth and fine patterns."""
     v = probes(1, like)
+    unit = (
+        float(apply(v).detach().abs().max()) or 1.0
+    )  # In physical units, squares may leave float32's range.
     for _ in range(_POWER_ITERATIONS):
         v = (v / v.norm().clamp_min(torch.finfo(v.dtype).tiny)).requires_grad_()
-        values = apply(v)
+        values = apply(v) / unit
         v = torch.autograd.grad(values, v, values.detach())[0]
-    return float(v.norm().sqrt()) or 1.0
+    return unit * float(v.norm().sqrt()) or 1.0
 
 
 @torch.enable_grad()
