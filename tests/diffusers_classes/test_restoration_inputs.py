@@ -96,12 +96,12 @@ def test_a_complex_value_counts_as_its_two_parts(noise_std):
     assert_close(restored(pipe, y.conj(), lambda x: k_space(x).conj()), restored(pipe, y, k_space))
 
 
-@pytest.mark.parametrize("unit", [1e-15, 1e12])
+@pytest.mark.parametrize("unit", [2.0**-50, 2.0**40])  # Powers of two, so that both calls round alike.
 @pytest.mark.parametrize("noise_std", [0, 0.05])
 def test_the_unit_of_y_does_not_matter(unit, noise_std):
     pipe, y = tiny.ddpm()[0], halve(torch.rand(2, 3, 4, 4))
     scaled = restored(pipe, unit * y, lambda x: unit * halve(x), noise_std=unit * noise_std)
-    assert_close(scaled, restored(pipe, y, halve, noise_std=noise_std), atol=1e-3, rtol=0)
+    assert_close(scaled, restored(pipe, y, halve, noise_std=noise_std))
 
 
 def test_a_y_under_vast_noise_changes_nothing():
