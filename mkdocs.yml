@@ -44,6 +44,7 @@ plugins:
 nav:
   - Home: index.md
   - Tutorial: tutorial.md
+  - compiling.md
   - Fitting models to data:
       - series.md
       - parameters.md
