@@ -27,7 +27,6 @@ Function = Callable[..., Sequence[Tensor]]
 
 _LANES = 2  # That are traced. Code may squeeze a batch of one, and two show whether it mixes its rows.
 _MOST_PER_OPERATION = 96  # Scalar operations for each of torch's, up to which the machine is faster.
-_FEW = 40  # Of torch's. A step in torch has about so many more around the user's.
 _COMPARED, _SPREAD = 16, 0.05  # Rows on which the listing is checked, and how far they are moved apart.
 _TOLERANCE = 1e-4  # Relative, between its results and the code's.
 _NUDGE, _ALLOWANCE = 1e-6, 30  # They may also differ by so many times what that nudge of the state does.
@@ -72,7 +71,7 @@ class Code:
     def _trace(self, function: Function, rows: Sequence[Tensor], shared: Sequence[Tensor]) -> None:
         if (size := max(one.size for one in self.specs)) > MOST_ENTRIES:
             raise Untraceable(f"it takes {size:,} numbers for each path, which torch does faster")
-        tracer = Tracer(Graph(), len(self.specs))
+        tracer = Tracer(Graph(), len(self.specs), _LANES * _MOST_PER_OPERATION)
         inputs = [torch.cat([one[:1].detach()] * _LANES).contiguous() for one in rows]
         inputs += [one.detach().clone(memory_format=torch.contiguous_format) for one in shared]
         try:
@@ -107,8 +106,6 @@ class Code:
         self.listing = Listing.of([one for row in own for one in row])
         read = {value[0] for op, _, value, _ in self.listing.lines if op == "input"}
         self.may_read = [place in read for place in range(len(inputs))]
-        if len(self.listing.lines) > _MOST_PER_OPERATION * max(self.operations, _FEW):
-            raise Untraceable("it works on so many numbers at once, as a network does, that torch is faster")
 
     def _compare(self, function: Function, rows: Sequence[Tensor], shared: Sequence[Tensor]) -> None:
         """On real inputs, moved a little, since they may all be the one that was traced."""

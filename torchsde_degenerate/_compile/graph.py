@@ -116,7 +116,7 @@ class Graph:
     """
 
     def __init__(self, drops_zeros: bool = False) -> None:
-        self.drops_zeros = drops_zeros
+        self.drops_zeros, self.most = drops_zeros, MOST_NODES
         self.nodes: dict[Any, Node] = {}
 
     def constant(self, value: Any) -> Node:
@@ -142,8 +142,8 @@ class Graph:
     def node(self, op: str, *operands: Any) -> Node:
         args = tuple([one if type(one) is Node else self.constant(one) for one in operands])
         if (node := self.nodes.get(key := (op, args))) is None:
-            if len(self.nodes) > MOST_NODES:
-                raise Untraceable(f"it takes over {MOST_NODES:,} scalar operations")
+            if len(self.nodes) > self.most:
+                raise Untraceable("it takes so many scalar operations, as a network does, that torch is faster")
             node = self.nodes[key] = self._simplified(op, args) or self._new(op, args)
         return node
 

@@ -15,7 +15,7 @@ from .graph import MOST_NODES, Node, Untraceable
 
 
 def _product(a: Nodes, b: Nodes) -> Any:
-    if 2 * a.size * (b.shape[-1] if b.ndim > 1 else 1) > MOST_NODES:
+    if a.size and 2 * a.size * (b.shape[-1] if b.ndim > 1 else 1) > a.flat[0].graph.most:
         raise Untraceable(
             f"it multiplies matrices of shapes {a.shape} and {b.shape}, which torch does faster"
         )

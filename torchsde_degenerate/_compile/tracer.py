@@ -25,6 +25,7 @@ from .graph import MOST_NODES, Graph, Node, Untraceable
 
 _SMALL_STORAGE = 4096  # Entries, up to which a tensor from outside is one input with all its views.
 _SMALL_CONSTANT = 64  # A larger one becomes an input, so that a lookup in it is one read.
+_FEW = 40  # Operations. A step in torch has about so many more around the user's.
 _LIBRARIES = tuple(str(Path(path).parent) for path in (torch.__file__, Path(__file__).parent))
 _ACTIVE = threading.local()
 
@@ -34,7 +35,7 @@ def active() -> Tracer | None:
 
 
 class Tracer(TorchDispatchMode):
-    """The first `inputs` of the `graph` are the caller's.
+    """The first `inputs` of the `graph` are the caller's. An operation may add `nodes_each` on average.
 
     Attributes:
         captured: The next ones: flat views of the tensors from outside that the code read.
@@ -44,9 +45,9 @@ class Tracer(TorchDispatchMode):
         touched: The storages that any of the `operations` was given.
     """
 
-    def __init__(self, graph: Graph, inputs: int) -> None:
+    def __init__(self, graph: Graph, inputs: int, nodes_each: int = MOST_NODES) -> None:
         super().__init__()
-        self.graph, self._inputs = graph, inputs
+        self.graph, self._inputs, self._nodes_each = graph, inputs, nodes_each
         self.captured, self.checks = list[Tensor](), list[Node]()
         self.failure: str | None = None
         self.has_branched, self.touched, self.operations = False, set[int](), 0
@@ -72,6 +73,7 @@ class Tracer(TorchDispatchMode):
                 elif self.failure is None:
                     if writes and not all(map(self.is_own, _tensors([result]))):
                         raise Untraceable("it writes into a tensor that outlives the call")
+                    self.graph.most = min(self._nodes_each * max(self.operations, _FEW), MOST_NODES)
                     self._record(func, name, args, kwargs, tensors, result)
             except Untraceable as reason:
                 self.fail(str(reason))

@@ -109,7 +109,7 @@ class Ladder:
                 break
         if rungs and rungs[-1].unresolved > _MOST_PASSED:
             raise ValueError(
-                "The drift has a feature, such as a thin barrier or a pole, that even "
+                "The SDE has a feature, such as a thin barrier or a pole, that even "
                 f"{rungs[-1].model.dynamics.K} steps pass over: {rungs[-1].unresolved:.2g} times on an "
                 'average path. Widen it, shorten the span of time, or pass method="euler" with ts that are '
                 "close enough to resolve it."
@@ -163,6 +163,7 @@ class Ladder:
         most = self._allowance * (_MOST_IF_NOISE_JUMPS if self._fastest < 2 else most)
         changes = torch.stack([rung.log_p for rung in self._rungs[-4:]]).diff(dim=0)
         runs_away = len(changes) == 3 and ((changes < 0).all(0) & (changes.diff(dim=0) < 0).all(0)).any()
+        runs_away = runs_away and self._rungs[-1].unresolved <= MOST_UNRESOLVED
         return bool(runs_away) or most < 2 * self._rungs[-1].model.dynamics.K
 
     def _unsettled(self, ts: Tensor) -> Tensor:

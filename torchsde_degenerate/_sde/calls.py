@@ -85,10 +85,11 @@ class Call:
         if (session := present()) is None or not may_compile() or not is_guarded() or not len(x):
             return None
         *rows, times = (one.values if isinstance(one, Grouped) else one for one in tables)
-        if (key := (Call, self.part, self.key, x.dtype)) not in session.known:
-            shared = [] if times is None else [times[0]]
-            # The function keeps the user's objects, and so their ids in the key, from being reused.
-            session.known[key] = Code(self.function, [x, *rows], shared, self.safe), self.function
+        for dtype in torch.float64, x.dtype:  # Kernels take the first, whichever call comes before them.
+            if (key := (Call, self.part, self.key, dtype)) not in session.known:
+                inputs, shared = [x.to(dtype), *rows], [] if times is None else [times[0]]
+                # The function keeps the user's objects, and so their ids in the key, from being reused.
+                session.known[key] = Code(self.function, inputs, shared, self.safe), self.function
         code = session.known[key][0]
         is_same = code.specs == tuple(Spec.of(one) for one in (x, *rows, times) if one is not None)
         return code if is_same and code.listing is not None else None
