@@ -71,7 +71,7 @@ class Code:
     def _trace(self, function: Function, rows: Sequence[Tensor], shared: Sequence[Tensor]) -> None:
         if (size := max(one.size for one in self.specs)) > MOST_ENTRIES:
             raise Untraceable(f"it takes {size:,} numbers for each path, which torch does faster")
-        tracer = Tracer(Graph(), len(self.specs))
+        tracer = Tracer(Graph(), len(self.specs), _LANES * _MOST_PER_OPERATION)
         inputs = [torch.cat([one[:1].detach()] * _LANES).contiguous() for one in rows]
         inputs += [one.detach().clone(memory_format=torch.contiguous_format) for one in shared]
         try:
@@ -106,8 +106,6 @@ class Code:
         self.listing = Listing.of([one for row in own for one in row])
         read = {value[0] for op, _, value, _ in self.listing.lines if op == "input"}
         self.may_read = [place in read for place in range(len(inputs))]
-        if len(self.listing.lines) > _MOST_PER_OPERATION * max(self.operations, 4):
-            raise Untraceable("it works on so many numbers at once, as a network does, that torch is faster")
 
     def _compare(self, function: Function, rows: Sequence[Tensor], shared: Sequence[Tensor]) -> None:
         """On real inputs, moved a little, since they may all be the one that was traced."""
@@ -129,11 +127,12 @@ class Code:
             return
         x, *others = (one[kept] for one in own)
         try:
-            expected, again = (
+            expected, repeated, again = (
                 function(state, *[one.clone() for one in (*others, *times)])
-                for state in (x.clone(), moved(x, _NUDGE))
+                for state in (x.clone(), x.clone(), moved(x, _NUDGE))
             )
             is_same = all(map(_agrees, [one[kept] for one in found], expected, again))
+            is_same &= all(one.isclose(other, 0, 0, True).all() for one, other in zip(expected, repeated))
         except Exception:
             is_same = False
         if not is_same:
@@ -144,7 +143,7 @@ class Code:
 
 
 def _agrees(*results: Tensor) -> bool:
-    """Compiled, eager, and eager at nudged states, which shows where a difference has no digits to compare."""
+    """Compiled, eager, and eager at nudged states. The last shows where rounding leaves no digits."""
     found, eager, moved = np.broadcast_arrays(*(one.double().numpy(force=True) for one in results))
     with np.errstate(all="ignore"):
         moves, size = (np.nan_to_num(abs(one), posinf=0) for one in (moved - eager, eager))
@@ -205,11 +204,7 @@ class _Watcher(TorchFunctionMode):
             if isinstance(data, (list, tuple)) and any(True for _ in tensors_in(data)):
                 made = func(*args, **kwargs)
                 return _stacked(data, made).view(made.shape)
-        elif (
-            name in ("full", "full_like", "new_full")
-            and isinstance(value := args[-1], Tensor)
-            and len(args) > 1
-        ):
+        elif name in ("full", "full_like", "new_full") and args[1:] and isinstance(value := args[-1], Tensor):
             kwargs = (
                 {"dtype": torch.tensor(value.new_ones(()).item()).dtype} | kwargs
                 if name == "full"

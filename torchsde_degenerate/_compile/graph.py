@@ -111,12 +111,12 @@ class Node:
 class Graph:
     """Makes each distinct node once.
 
-    With `drops_zeros`, 0 × x and 0 + x are simplified although that loses a NaN or the sign of a zero. Our own
-    kernels want that for their triangular and diagonal matrices. The user's code never gets it.
+    With `drops_zeros`, 0 × x and 0 + x are simplified although that loses a NaN or the sign of a zero. Our
+    kernels want that for triangular and diagonal matrices. The user's code never gets it.
     """
 
     def __init__(self, drops_zeros: bool = False) -> None:
-        self.drops_zeros = drops_zeros
+        self.drops_zeros, self.most = drops_zeros, MOST_NODES
         self.nodes: dict[Any, Node] = {}
 
     def constant(self, value: Any) -> Node:
@@ -142,8 +142,8 @@ class Graph:
     def node(self, op: str, *operands: Any) -> Node:
         args = tuple([one if type(one) is Node else self.constant(one) for one in operands])
         if (node := self.nodes.get(key := (op, args))) is None:
-            if len(self.nodes) > MOST_NODES:
-                raise Untraceable(f"it takes over {MOST_NODES:,} scalar operations")
+            if len(self.nodes) > self.most:
+                raise Untraceable("it takes so many scalar operations, as a network does, that torch is faster")
             node = self.nodes[key] = self._simplified(op, args) or self._new(op, args)
         return node
 

@@ -61,7 +61,7 @@ def run_filter(model: Model, y: Tensor, parts: Sequence[Part], generator: torch.
 def _mended(
     model: Model, answers: Answers, whole: Tally, row: int, generator: torch.Generator | None
 ) -> Answers:
-    """For one series: by longer blocks where paths collapse, fresh paths where they go stale, and more paths."""
+    """For one series: by longer blocks where paths collapse, fresh ones where they go stale, and more."""
     is_seen = ~model.data[0].isnan().all(1)
     is_cut, sizes, count, is_stale = is_seen, answers.sizes[0], _PATHS, False
     while True:
