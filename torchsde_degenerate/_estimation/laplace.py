@@ -22,7 +22,7 @@ from .._sde.chain import START
 from .._sde.transitions import Step
 from .._smc.weights import log_mean
 
-_WIDTH = 0.5  # Of a difference, in posterior sds.
+_WIDTH, _WIDEST = 0.2, 3.0  # Of a difference, in posterior sds: where those are the prior's, and at most.
 _SETTLED = 0.1  # A step, in those, after which the next would be about its square.
 _LONGEST = 2.0  # Of a step, in prior sds.
 _LEAST_CURVATURE = 0.25  # The prior's is one.
@@ -39,7 +39,7 @@ class Peaks(NamedTuple):
 
     @classmethod
     def guess(cls, z: Tensor) -> Peaks:
-        root = _WIDTH * torch.diag_embed(torch.ones_like(z))
+        root = torch.diag_embed(torch.ones_like(z))
         return cls(z, root, torch.full_like(z[:, 0], -math.inf))
 
     def select(self, rows: Tensor) -> Peaks:
@@ -64,19 +64,22 @@ def climb(model: Model, rows: Tensor, start: Peaks, rounds: int) -> Peaks:
     """Every group takes two rounds, so that the result is smooth in θ near the `start`'s own."""
     z, root, identity = start.z.clone(), start.root.clone(), identity_like(start.root[0])
     i, j = torch.triu_indices(len(identity), len(identity), 1, device=z.device)
-    moves = _WIDTH * torch.cat([identity, identity[i] + identity[j]])
+    moves = torch.cat([identity, identity[i] + identity[j]])
     stencil, size = torch.cat([0 * moves[:1], moves, -moves]), len(identity)
     step, heights = torch.zeros_like(z), torch.full_like(start.value, -math.inf)
     values, active = heights.clone(), torch.arange(len(z), device=z.device)
     for turn in range(rounds):
-        found = log_joint(model, rows[active], (z + step)[active, None] + stencil @ root[active].mT)
+        # A wide difference would leave a curved ridge, and a narrow one of a sharp peak would be rounding.
+        widths = (_WIDTH * root.abs().amax((1, 2)).rsqrt()).clamp(_WIDTH, _WIDEST)[:, None]
+        frames = (root.mT * widths[..., None])[active]
+        found = log_joint(model, rows[active], (z + step)[active, None] + stencil @ frames)
         # The differences do not vanish at the very peak, so a small fall is no overshoot.
         is_sound = found.isfinite().all(1) & (found[:, 0] > heights[active] - 1)
         failed, own, found = active[~is_sound], active[is_sound], found[is_sound]
         step[failed] /= 4
         root[failed] /= 2
         up, down = (found[:, 1:] - found[:, :1]).chunk(2, 1)
-        bends = -(up + down) / _WIDTH**2
+        bends = -(up + down) / widths[own] ** 2
         information = torch.diag_embed(bends[:, :size])
         information[:, i, j] = information[:, j, i] = (bends[:, size:] - bends[:, i] - bends[:, j]) / 2
         inverse = torch.linalg.inv(root[own])
@@ -84,7 +87,7 @@ def climb(model: Model, rows: Tensor, start: Peaks, rounds: int) -> Peaks:
         curvatures = curvatures.abs().clamp(_LEAST_CURVATURE, 1 / torch.finfo(z.dtype).eps)
         # The symmetric root is smooth in θ, whatever the signs and the order of the axes.
         root[own] = (axes * curvatures.rsqrt()[:, None]) @ axes.mT
-        slope = matvec(root[own] @ inverse.mT, (up - down)[:, :size] / (2 * _WIDTH))
+        slope = matvec(root[own] @ inverse.mT, (up - down)[:, :size] / (2 * widths[own]))
         z[own], heights[own], move = (z + step)[own], found[:, 0], matvec(root[own], slope)
         step[own] = move / (move.norm(dim=1, keepdim=True) / _LONGEST).clamp_min(1)
         gains = slope.square().sum(1) / 2

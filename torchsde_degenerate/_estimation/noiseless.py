@@ -167,7 +167,7 @@ class Noiseless(Surface):
             self._needs_paths, self._known = True, {}
 
     def _has_corners(self, theta: Tensor, peaks: Peaks) -> bool:
-        """At a corner, differences of half the width find twice the curvature."""
+        """At a corner, narrower differences find more curvature."""
         closer = self._climbed(theta, peaks._replace(root=peaks.root / 2), 1)
         return bool((~((closer.value - peaks.value).abs() < _CORNER)).double().mean() > _MOST_CORNERS)
 
