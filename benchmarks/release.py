@@ -25,7 +25,7 @@ GROUPS = {
     "random series": [f"series:{seed}" for seed in range(31_000, 31_012)],
     "endpoints": ["well", "rare-well", "friction", "switch", "fhn", "fhn-rare", "nclar", "sir"],
     "barriers": ["excursion-watched", "survival", "overflow", "barrier", "committor"],
-    "eager": ["lorenz96", "flu in numpy", "fhn-series in numpy", "fhn in numpy"],
+    "eager": ["lorenz96", "flu in numpy", "fhn-series in numpy", "fhn in numpy", "flu in numpy, with t"],
 }
 # The package is imported from that folder, and all else from here.
 _WITHIN = """import sys; sys.path.insert(0, sys.argv[1]); import torchsde_degenerate; del sys.path[0]
@@ -42,10 +42,17 @@ def within(folder, function, *arguments):
 
 def problem(name):
     """The arguments and the keywords of `fit`."""
-    if name.endswith(" in numpy"):
+    if " in numpy" in name:
         (sde, *others), keywords = problem(name.split()[0])
-        drift = sde.f
-        sde.f = lambda t, x: drift(t, torch.from_numpy(np.array(x.detach().numpy())))
+        drift, time = sde.f, torch.zeros(())
+
+        def through_numpy(x):
+            return torch.from_numpy(np.array(x.detach().numpy()))
+
+        def timed_drift(t, x):  # It hands t on, so it must be taken to depend on it.
+            return drift(t, through_numpy(x))
+
+        sde.f = timed_drift if name.endswith("with t") else lambda t, x: drift(time, through_numpy(x))
         return (sde, *others), keywords
     if name in SERIES:
         return (p := SERIES[name]()).model, p.data

@@ -12,6 +12,7 @@ from torch.distributions import Categorical, LogNormal, MixtureSameFamily, Norma
 from tests.helpers import TS, brownian, fit, rng
 from torchsde_degenerate._compile.scan import Hook, Scan
 from torchsde_degenerate._compile.state import State
+from torchsde_degenerate._proposals.candidates import with_candidates
 from torchsde_degenerate._proposals.defensive import OpenEndedLaw, Shares, Stretch, defended
 from torchsde_degenerate._proposals.starts import Source, StartLaw, fit_source, start_within
 from torchsde_degenerate._sde.start import Start
@@ -88,6 +89,13 @@ def test_free_paths_before_a_landing_that_may_come_at_any_step():
         OpenEndedLaw(state["law"], 0.4, state if k else None).sample(rng(k)).enter(state)
 
     assert_standard(*drawn([Hook(draw, range(STEPS))]))
+
+
+def test_a_choice_among_candidates():
+    draws = defence(Shares(free=0.1, amplified=0.2, kicked=0.1))
+    assert_standard(
+        *drawn(with_candidates(draws, STEPS - 1, lambda state, noise: noise[:, 0].tanh(), rng(1)))
+    )
 
 
 def test_delayed_paths_that_leap():

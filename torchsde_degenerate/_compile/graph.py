@@ -143,7 +143,9 @@ class Graph:
         args = tuple([one if type(one) is Node else self.constant(one) for one in operands])
         if (node := self.nodes.get(key := (op, args))) is None:
             if len(self.nodes) > self.most:
-                raise Untraceable("it takes so many scalar operations, as a network does, that torch is faster")
+                raise Untraceable(
+                    "it takes so many scalar operations, as a network does, that torch is faster"
+                )
             node = self.nodes[key] = self._simplified(op, args) or self._new(op, args)
         return node
 

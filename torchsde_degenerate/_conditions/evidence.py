@@ -44,6 +44,12 @@ class Given(Product):
         self.goals: list[Goal] = [*terms, *([route] if route else [])]
         super().__init__(self.goals)
 
+    @property
+    def sharp_potential(self) -> Callable[[Tensor], Tensor] | None:
+        """That of the last states, if it can be far from Gaussian and no landing takes the last step."""
+        sharp = (term.log_potential for term in self.terms if isinstance(term, Event | Likelihood))
+        return None if self.landings else next(sharp, None)
+
     def sites(self) -> list[Site]:
         return [site for term in self.terms for site in term.sites()]
 

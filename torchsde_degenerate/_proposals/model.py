@@ -209,7 +209,8 @@ class Model:
 
     def prepared(self, y: Tensor, shares: Shares | None = None) -> tuple[Given, ControlledProposal]:
         given = self.evidence.given(y)
-        return given, self.proposal(y, given, shares)
+        last_potential = None if self.evidence.is_series else given.sharp_potential
+        return given, replace(self.proposal(y, given, shares), last_potential=last_potential)
 
     def start_inputs(self, scorer: ControlNetwork, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """The features of `scorer` for starts `x`, and the guide's log p(y | x)."""

@@ -22,6 +22,7 @@ from .._smc.laws import GaussianLaw
 from .._smc.protocols import EXPLORATORY, Memory, StepLaw
 from .._smc.splitting import Splitting
 from .._smc.step import System
+from .candidates import with_candidates
 from .control import Control
 from .defensive import COMPONENT, CONTROLLED, OpenEndedLaw, Shares, Stretch, defended, deflated
 from .smoother import SeriesGuide
@@ -39,6 +40,7 @@ class ControlledProposal:
         reaches, rests: Whether there is a `reach`, and nothing is left to steer for once a path has met it.
         inflation: The factor on the chain's noise. Any but one is only for searching.
         splitting: Its twist takes the place of the guide's.
+        last_potential: By which the last step is chosen among candidates.
     """
 
     control: Control
@@ -52,6 +54,7 @@ class ControlledProposal:
     rests: bool = False
     inflation: float = 1.0
     splitting: Splitting | None = None
+    last_potential: Callable[[Tensor], Tensor] | None = None
 
     @property
     def checkpoints(self) -> Collection[int]:
@@ -70,13 +73,23 @@ class ControlledProposal:
                 self.law(k, state).sample(system.generator).enter(state)
 
         plain = np.setdiff1d(free, [START, *(k for one in self.stretches for k in one.steps)])
+        draws: Stages = [
+            Kernel(_drawn, plain, {"inflation": inflation, "xi": Random("normal", (dynamics.d,))}),
+            *defended(self.stretches, dynamics.clock.diff(), dynamics.d, self.leaps, inflation),
+        ]
+        if self.last_potential is not None:
+            draws = with_candidates(draws, dynamics.K - 1, self._last_score, system.generator)
         return [
             Hook(begin, [START]),
             *self.control.stages(self.y, self.reaches, self.rests, partial(_check, system)),
-            Kernel(_drawn, plain, {"inflation": inflation, "xi": Random("normal", (dynamics.d,))}),
-            *defended(self.stretches, dynamics.clock.diff(), dynamics.d, self.leaps, inflation),
+            *draws,
             Kernel(_exploring, () if inflation is None else range(dynamics.K)),
         ]
+
+    def _last_score(self, state: State, noise: Tensor) -> Tensor:
+        assert self.last_potential is not None
+        chain = self.control.chain
+        return self.last_potential(chain.current(chain.dynamics.K - 1, state["x"], state).next(noise))
 
     def law(self, k: int, state: State) -> StepLaw:
         if k == START:

@@ -58,7 +58,10 @@ class Trace(Observer):
             return [path]
         is_free = torch.ones_like(self.paces, dtype=torch.bool)
         is_free[[k for k in self.condition.dictated if 0 <= k < len(is_free)]] = False
-        tables = {"projector": control.projector, "is_free": is_free[:, None], "reshapes": self.reshapes}
+        is_centred = is_free.clone()
+        is_centred[-1] &= proposal.last_potential is None
+        tables = {"projector": control.projector, "reshapes": self.reshapes}
+        tables |= {"is_free": is_free[:, None], "is_centred": is_centred[:, None]}
         tables |= {} if proposal.reaches and proposal.rests else {"was_reached": None}
         records = {name: getattr(self, name) for name in ("learned", "surprise")} | {
             "seen": self.features,
@@ -74,6 +77,7 @@ def _state(x: Tensor) -> dict[str, Tensor]:
 def _lesson(
     projector: Projector | None,
     is_free: Tensor,
+    is_centred: Tensor,
     reshapes: bool,
     was_reached: Tensor | None,
     law: GaussianLaw,
@@ -95,7 +99,7 @@ def _lesson(
         "learned": torch.cat([law.mean - guided.mean, reshaping], 1),
         "surprise": torch.cat([surprise if projector is None else projector(sigma, surprise), scores], 1),
         "seen": features,
-        "marks": torch.stack([is_open, is_free & (component <= CONTROLLED), is_alive], 1),
+        "marks": torch.stack([is_open, is_centred & (component <= CONTROLLED), is_alive], 1),
     }
 
 
