@@ -6,9 +6,7 @@ python -m benchmarks.estimation_speed --release FOLDER      # from `git worktree
 
 import argparse
 import inspect
-import json
 import statistics
-import subprocess
 import sys
 import warnings
 
@@ -19,6 +17,7 @@ import torchsde_degenerate as td
 from benchmarks import baseline
 from benchmarks.estimation_problems import STUDIES
 from benchmarks.random_problems import generate, judge
+from benchmarks.release import within
 from benchmarks.report import clock, header, row
 from benchmarks.series_problems import MAXIMA, POSTERIORS, with_unknowns
 
@@ -42,10 +41,6 @@ ANSWERS = {name: list(answers.values()) for name, (answers, _) in MAXIMA.items()
     "dax": [(0.1025, 0.027), (0.0094, 0.0065), (-0.04, 0.36), (0.1025, 0.026)],
 }
 NAMES = [*STARTS, "flu posterior", "fhn-series posterior", *STUDIES]
-# The package is imported from the release, and all else from here.
-_IN_RELEASE = """import sys; sys.path.insert(0, sys.argv[1]); import torchsde_degenerate; del sys.path[0]
-from benchmarks import estimation_speed as e
-print(e.json.dumps(getattr(e, sys.argv[2])(*e.json.loads(sys.argv[3]))))"""
 _FIRST_SEED, _LIMIT = 500_000, 20  # Of the random estimates, and the CPU seconds that each may take.
 
 
@@ -111,7 +106,7 @@ def judged(count):
 
 def random_estimates(count, release):
     header("Outcome", "Seconds", "Release", "Its seconds")
-    pairs = list(zip(judged(count), in_release(release, judged, count)))
+    pairs = list(zip(judged(count), within(release, judged, count)))
     for (outcome, seconds), (earlier, before) in pairs:
         row(outcome, f"{seconds:.1f}", earlier, f"{before:.1f}")
     ratios = [before / seconds for (_, seconds), (earlier, before) in pairs if earlier in ("right", "slow")]
@@ -119,11 +114,6 @@ def random_estimates(count, release):
         f"\nWhere the release is right or slow: {statistics.median(ratios):.1f} times as fast in the median,"
     )
     print(f"and from {min(ratios):.1f} to {max(ratios):.1f} times.")
-
-
-def in_release(folder, function, *arguments):
-    command = [sys.executable, "-c", _IN_RELEASE, folder, function.__name__, json.dumps(arguments)]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
 if __name__ == "__main__":
@@ -155,7 +145,7 @@ if __name__ == "__main__":
         seconds, misses = measure(name, "euler")
         earlier, default = ["", "", ""], ""
         if options.release and name in options.compared:
-            before, its_errors = in_release(options.release, measure, name, "euler")
+            before, its_errors = within(options.release, measure, name, "euler")
             earlier = [f"{before:.1f}", its_errors, f"{before / seconds:.1f}"]
         if not options.euler_only and name != "redstart":  # Its start is the stationary law of the chain.
             taken, verdict = measure(name, None)

@@ -84,12 +84,31 @@ def timed(names):
     return results
 
 
+def steps(names=("flu", "fhn-series"), paths=2**15):
+    """For each: the nanoseconds of one guided step of one path, and how much faster two threads are."""
+    results = []
+    for model, keywords in map(problem, names):
+        bridge, seconds = td.fit(*model, **keywords, seed=0, progress=False), {1: [], 2: []}
+        for threads in (1, 2) * 3:
+            torch.set_num_threads(threads)
+            with clock() as taken:
+                bridge.sample(None, paths, resample=False, times=bridge.ts[-1:])
+            seconds[threads].append(taken.seconds)
+        one, two = map(min, seconds.values())
+        results.append((1e9 * one / (paths * bridge._model.dynamics.K), one / two))
+    return dict(zip(names, results))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("release", help="the folder that holds the earlier torchsde_degenerate")
-    parser.add_argument("groups", nargs="*", default=list(GROUPS), help=f"any of: {', '.join(GROUPS)}")
+    parser.add_argument("groups", nargs="*", default=[*GROUPS, "steps"], help=f"steps, {', '.join(GROUPS)}")
     options = parser.parse_args()
-    for group in options.groups:
+    if "steps" in options.groups:
+        header("Guided step", "ns a path", "Two threads, times as fast", "Release, ns")
+        for (name, own), earlier in zip(within(".", steps).items(), within(options.release, steps).values()):
+            row(name, f"{own[0]:.0f}", f"{own[1]:.2f}", f"{earlier[0]:.0f}")
+    for group in (one for one in options.groups if one != "steps"):
         header(group.capitalize(), "Seconds", "log p", "Release, s", "Its log p", "Ratio")
         names, ratios = GROUPS[group], []
         for name, own, earlier in zip(

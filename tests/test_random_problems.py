@@ -38,6 +38,9 @@ SEEDS = {
 }
 # Each of these was once wrong or refused.
 HARD = {
+    "a thin well, and a thin layer of little noise": ("features", None, [1, 3]),
+    "weights that creep, in a filter": ("filter", None, [9]),
+    "an input whose size starts at zero": ("inputs", None, [7]),
     "a y that paths drift to after their noise has vanished": ("endpoint", "euler", [2037, 2107, 3072]),
     "an exact value beside a jump of the noise": ("series", None, [200015]),
     "a noise that jumps, with no exact value": ("series", None, [300017]),

@@ -168,6 +168,11 @@ def _corrected(
     if mismatch - noise > _FAITHFUL or (correction.gradient[0] @ root).norm() > _FURTHEST:
         return None
     summit = _followed(objective, local, correction)
+    if local.distance_to(summit.local.u) > _READAPT:  # The model may have led to where it is far off.
+        before, after = objective.simulated(torch.stack([local.u, summit.local.u]))[:, 0].tolist()
+        if not after > before - _ASTRAY:
+            objective.keep(local)
+            return None
     # The correction's own error grows with its size, and with the distance from where it was measured.
     reach = max(float(local.distance_to(summit.local.u)), 0 if sides else 1)
     is_near = reach * max(mismatch, 0.04) < max(2.4 * PRECISION, summit.local.peak_error)
