@@ -110,6 +110,42 @@ def test_a_parameter_that_moves_and_acts_only_late(kind):
     assert_log_p(bridge, log_normal(y[1:], y[:-1] * (-k).exp(), (-(-2 * k).expm1() / (2 * k)).sqrt()).sum())
 
 
+def test_a_small_parameter_that_moves_beside_large_ones():
+    sde = Model(lambda self, t, x: -self.p[2] * x, p=[500.0, 800.0, 0.2])
+    bridge = fit(sde, 0.0, [0, 1], whole, at=[1], y=[0.1])
+    sde.p.data[2] = 14
+    assert_log_p(bridge, log_normal(0.1, 0, 28**-0.5))
+
+
+DOSES = torch.tensor([8.0, 8.003, 31, 31.003, 56, 56.003, 79, 79.003]).double()
+
+
+@pytest.mark.parametrize(
+    ("pulse", "starts"),
+    [
+        (lambda t: t % 24 < 0.003, range(0, 100, 24)),
+        (lambda t: (t - 8) % 24 < 0.003, range(8, 100, 24)),
+        (lambda t: (t % 2 >= 0.3) * (t % 2 < 0.303), [0.3 + one for one in range(0, 100, 2)]),
+        (lambda t: (t - 80.0115) ** 2 < 0.0015**2, [80.01]),
+        (lambda t: torch.searchsorted(DOSES, t[None]) % 2, DOSES[::2]),
+    ],
+    ids=["daily", "shifted", "many", "square", "table"],
+)
+def test_brief_doses_in_a_long_span(pulse, starts):
+    mean = (-0.02 * (100 - torch.as_tensor(starts).double())).exp().sum()
+    sde = Model(lambda self, t, x: pulse(t).to(x) / 0.003 - 0.02 * x, 0.02)
+    bridge = fit(sde, torch.zeros(1).double(), [0, 100], whole, at=[100], y=[mean], noise_std=0.1)
+    assert_log_p(bridge, log_normal(0, 0, math.sqrt(0.01 * -math.expm1(-4) + 0.01)))
+
+
+def test_a_long_table_for_each_subject_that_is_read_by_column():
+    sde = Model(lambda self, t, x: self.u[:, 0][(1000 * t).long()] + 0 * x)
+    sde.register_buffer("u", torch.zeros(20_000, 2))
+    data = {"at": [1], "y": [[[0.5]], [[0.5]]], "per_subject": {"u": torch.stack([sde.u, sde.u + 2])}}
+    found = fit(sde, 0.0, [0, 1], whole, **data).log_likelihood(generator=rng())
+    assert found.tolist() == pytest.approx(log_normal(0.5, torch.tensor([0, 2.0]), 1.0).tolist(), abs=0.05)
+
+
 class Cached(Model):
     @functools.cached_property
     def pull(self):

@@ -157,6 +157,13 @@ def test_strided_inputs_and_wild_indices_read_only_their_own_memory():
     assert_same(run(code, x)[:, 0], torch.cat([TABLE[[3, -2]], torch.full((6,), math.nan)]))
 
 
+def forgiving(x):
+    try:
+        return TABLE[x.long()]
+    except IndexError:
+        return 0 * x
+
+
 def counting():
     calls = []
     return lambda x: x + len(calls.append(0) or calls)
@@ -169,6 +176,9 @@ def counting():
         (lambda x: x if x[0, 0] > 0 else -x, r"test_programs.py, line \d+: .*branch"),
         (lambda x: x + torch.rand_like(x), "random numbers"),
         (lambda x: x - x.mean(0), "other paths"),
+        (lambda x: x + torch.Tensor([TABLE[3]]), "out of torch"),
+        (lambda x: x + x.new([TABLE[3]]), "into Python"),
+        (forgiving, "catch an error"),
         (counting(), "has a state"),
     ],
 )

@@ -34,6 +34,7 @@ _MOST_ODD = 0.1  # The share of those rows that may be on the other side of a ju
 # These read a tensor's memory with no operation that a tracer would see.
 _ESCAPES = {"numpy", "__array__", "tolist", "data_ptr", "untyped_storage", "storage", "__dlpack__", "apply_"}
 _ESCAPES |= {"map_", "__cuda_array_interface__", "__reduce_ex__", "__deepcopy__", "__repr__", "__format__"}
+_ESCAPES |= {"__float__", "__int__", "__index__", "item"}  # As `torch.Tensor([...])` calls them.
 
 
 class Code:
@@ -193,12 +194,14 @@ class _Watcher(TorchFunctionMode):
         is_check = name == "__bool__" and sys._getframe(1).f_code.co_filename == constraints.__file__
         if func is torch._is_all_true or is_check:
             try:
-                tracer.checks += [] if tracer.failure else list(tracer.nodes(args[0]).flat)
+                tracer.check([] if tracer.failure else list(tracer.nodes(args[0]).flat))
             except Untraceable as reason:
                 tracer.fail(str(reason))
             return True
         if name in _ESCAPES:
-            tracer.leaves_torch(args[:1], "it takes a tensor out of torch, as NumPy does")
+            tracer.leaves_torch(args[:1], "it takes a value out of torch, as NumPy or float() does")
+        elif name == "new" and (read := list(tensors_in(args[1:]))):
+            tracer.leaves_torch(read, "it reads a value into Python")
         elif name in ("tensor", "as_tensor", "asarray", "new_tensor"):
             data = args[-1] if len(args) > (name == "new_tensor") else kwargs.get("data")
             if isinstance(data, (list, tuple)) and any(True for _ in tensors_in(data)):

@@ -59,15 +59,22 @@ def may_jump(listing: Listing, variables: Collection[int]) -> list[bool]:
 
 
 def switches(listing: Listing, clock: int, state: int) -> Listing | None:
-    """The bools that depend on the input `clock` and not on `state`, whatever they are multiplied by.
+    """The steps in the input `clock` that do not depend on `state`, whatever they are multiplied by.
 
-    A kink, as of `abs` or `max`, has one too.
+    They are comparisons and whole numbers. A kink has one too, as of `abs` or `max`, and so has the least
+    value of a square, around which a pulse may lie.
     """
     graph, by_clock, by_state = Graph(), depends(listing, [clock]), depends(listing, [state])
     every = Listing(listing.lines, tuple(range(len(listing.lines))))
     nodes, found = every.replayed(graph, lambda place, entry: graph.lookup(place, entry, DOUBLE)), []
     for (op, args, *_), is_timed, is_steered in zip(listing.lines, by_clock, by_state):
-        if is_timed and not is_steered and op in ("lt", "le", "max", "min", "abs"):
-            first, second, *_ = *(nodes[one] for one in args), 0.0
+        if not is_timed or is_steered or not args:
+            continue
+        first, second, *_ = *(nodes[one] for one in args), 0.0
+        if op in ("lt", "le", "max", "min", "abs"):
             found.append(first < second)
+        elif op == "mul" and first is second:
+            found.append(first < 0)
+        elif op in ("floor", "round", "fmod"):
+            found.append((first / second).apply("floor") if op == "fmod" else first.apply(op))
     return Listing.of(found) if found else None

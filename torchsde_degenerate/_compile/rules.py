@@ -267,7 +267,7 @@ def reader(tracer: Tracer, x: Tensor) -> Callable[[Sequence[Any]], Node]:
 def _in_range(tracer: Tracer, index: Tensor, size: int, wraps: bool) -> Nodes:
     def checked(one: Node) -> Node:
         if one.op != "constant":
-            tracer.checks.append((one >= -size * wraps) & (one < size))
+            tracer.check([(one >= -size * wraps) & (one < size)])
         return (one < 0).where(one + size, one) if wraps else one
 
     return _each(checked, tracer.nodes(index))
@@ -404,7 +404,7 @@ def _searchsorted(tracer: Tracer, func: Any, results: Any, edges: Tensor, x: Any
 def _check(tracer: Tracer, func: Any, results: Any, x: Tensor, *_: Any, **__: Any) -> tuple[()]:
     """For a factorisation, x is zero where it has worked."""
     is_info = func.overloadpacket.__name__ == "_linalg_check_errors"
-    tracer.checks += [one.equals(0) if is_info else one.differs(0) for one in tracer.nodes(x).flat]
+    tracer.check([one.equals(0) if is_info else one.differs(0) for one in tracer.nodes(x).flat])
     return ()
 
 

@@ -6,12 +6,13 @@ and dtype. Code that has no graph still runs to its end, and leaves the reason b
 
 from __future__ import annotations
 
-import math
+import dis
 import sys
 import threading
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -108,6 +109,16 @@ class Tracer(TorchDispatchMode):
         place = f"{frame.f_code.co_filename}, line {frame.f_lineno}: " if frame else ""
         self.failure = self.failure or place + reason
 
+    def check(self, conditions: Sequence[Node]) -> None:
+        """The code raises an error unless they hold. If it may catch that, the graph lacks its other way."""
+        frame: Any = sys._getframe()
+        while conditions and frame and frame.f_code is not Tracer.run.__code__:
+            if not frame.f_code.co_filename.startswith(_LIBRARIES) and _catches(frame.f_code):
+                self.has_branched = True
+                raise Untraceable("it may catch an error of this line, and go another way")
+            frame = frame.f_back
+        self.checks += conditions
+
     def run(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         """Trace that call. No line further out is blamed for a failure."""
         outer, _ACTIVE.tracer = active(), self
@@ -189,16 +200,21 @@ def storage(tensor: Tensor) -> int:
 def _places(tensor: Tensor) -> np.ndarray:
     if storage(tensor) == id(tensor) or tensor.is_neg():
         raise Untraceable("it uses a tensor that is sparse, or of a class of its own")
+    if tensor.numel() > MOST_NODES:
+        raise Untraceable(f"it computes with a tensor of shape {tuple(tensor.shape)}, which torch does faster")
     return places(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-@lru_cache(1024)
+@lru_cache(256)
 def places(shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> np.ndarray:
     """Where the entries of such a view lie in its storage."""
-    if math.prod(shape) > MOST_NODES:
-        raise Untraceable(f"it computes with a tensor of shape {tuple(shape)}, which torch does faster")
     axes = np.indices(shape, sparse=True)
     return np.broadcast_to(sum((axis * step for axis, step in zip(axes, strides)), offset), shape).ravel()
+
+
+@lru_cache(1024)
+def _catches(code: CodeType) -> bool:
+    return any(one.opname == "POP_EXCEPT" for one in dis.get_instructions(code))
 
 
 @cache

@@ -10,6 +10,7 @@ from .._base.naming import named_tensors
 from .._proposals.model import Model
 
 _MOVED = 0.05  # The relative change after which the steps are checked again.
+_MOST_PARAMETERS = 64  # In one tensor.
 _PROBED = 8  # Trial states, on which code that has no graph is run at every time.
 
 
@@ -44,6 +45,9 @@ def has_moved(model: Model, before: list[Tensor] | None) -> bool:
         return False
     if [one.shape for one in before] != [one.shape for one in now]:
         return True
-    return any(
-        ((new - old).abs() > share * (old.abs() + old.abs().median())).any() for old, new in zip(before, now)
-    )
+    return any(((new - old).abs() > share * _sizes(old)).any() for old, new in zip(before, now))
+
+
+def _sizes(values: Tensor) -> Tensor:
+    """Among the weights of a network, some are always near zero. Parameters each have their own units."""
+    return values.abs() + (values.abs().median() if values.numel() > _MOST_PARAMETERS else 0)

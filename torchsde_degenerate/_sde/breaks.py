@@ -27,7 +27,7 @@ _SHIFTS = (0.1, 1.0)  # Of more probed states from the start, relative to its si
 _COLUMNS = 16  # Into which the values of a large state are summed.
 _AT_ONCE, _SUBJECTS = 8192, 32  # Times over all subjects in one call, and subjects in one scan.
 _STANDS_OUT = 3.0  # A cell that changes so much more than a neighbour may hold a jump.
-_BISECTIONS, _MOST_SWITCHES = 24, 64
+_BISECTIONS, _MOST_ROUNDS = 24, 16
 _ROUNDING = 1e-5  # Of a value: a smaller change is no change.
 _MOST_MISFIT = 0.1  # Of a value's range over time: how far from a parabola it may be within a panel.
 
@@ -80,18 +80,14 @@ def _found(
         found = torch.cat([times[:1], points[cuts], times[-1:]]).unique()
         is_close = found.diff() < span / panels
         found = torch.cat([found[1:-1][is_close[1:] | is_close[:-1]], jumps[whose == subject]])
-        if len(known := switched[theirs == subject]):
-            found = torch.cat([found[(found[:, None] - known).abs().amin(1) > margin], known])
-        found = found.unique()
+        found = torch.cat([found, switched[theirs == subject]]).unique()
+        found = found[found.diff(append=found.new_tensor([torch.inf])) > margin]  # One may be found twice.
         breaks.append(tuple(found[(found > times[0] + margin) & (found < times[-1] - margin)].tolist()))
     return breaks
 
 
 def _switches(chain: Chain, points: Tensor, subjects: int) -> tuple[Tensor, Tensor]:
-    """The times at which a comparison of the time changes, and for which subjects.
-
-    One that changes very often, as in the search of a long table, is left to the scan.
-    """
+    """The times at which a comparison of the time changes, and for which subjects."""
     code, like = chain.dynamics.code, chain.dynamics.times
     if code.listing is None or (listing := switches(code.listing, 1, 0)) is None:
         return points[:0], points[:0].long()
@@ -103,22 +99,21 @@ def _switches(chain: Chain, points: Tensor, subjects: int) -> tuple[Tensor, Tens
             times.to(like),
             *inlined.tables(groups.to(like.device), None),
         ]
-        return for_lanes(listing, leaves, results, len(times), points.device)[0].expand(len(times), -1)
+        return zeroed(for_lanes(listing, leaves, results, len(times), points.device)[0]).expand(len(times), -1)
 
-    found: list[tuple[Tensor, Tensor]] = []
-    for subject in torch.arange(subjects, device=points.device).split(1):
-        times = points[:0]
-        for _ in range(2):  # The middle of a brief pulse shows its two ends.
-            own = torch.cat([points, times]).unique()
-            values = at(own, subject)
-            changes = values[1:] != values[:-1]
-            cells, columns = (changes & (changes.sum(0) <= _MOST_SWITCHES)).nonzero().unbind(1)
-            brackets = Bracket(own[cells], own[cells + 1], values[cells, columns], values[cells + 1, columns])
-            for _ in range(_BISECTIONS * bool(len(cells))):
-                brackets = brackets.halved(at(brackets.middle, subject).gather(1, columns[:, None])[:, 0])
-            times = brackets.high.unique()
-        found.append((times, subject.expand(len(times))))
-    times, whose = map(torch.cat, zip(*found))
+    scanned = points.repeat(subjects), torch.arange(subjects, device=points.device).repeat_interleave(len(points))
+    times, whose = points[:0], points[:0].long()
+    for _ in range(_MOST_ROUNDS):  # One switch can lie within a brief pulse, and so show its two ends.
+        own, theirs = (torch.cat(pair) for pair in zip(scanned, (times, whose)))
+        order = (by_time := own.argsort())[theirs[by_time].argsort(stable=True)]
+        values = at(own := own[order], theirs := theirs[order])
+        cells, columns = ((values[1:] != values[:-1]) & (theirs.diff() == 0)[:, None]).nonzero().unbind(1)
+        if len(cells) <= len(times):
+            break
+        brackets = Bracket(own[cells], own[cells + 1], values[cells, columns], values[cells + 1, columns])
+        for _ in range(_BISECTIONS):
+            brackets = brackets.halved(at(brackets.middle, theirs[cells]).gather(1, columns[:, None])[:, 0])
+        scanned, times, whose = (own, theirs), brackets.high, theirs[cells]
     return times, whose
 
 

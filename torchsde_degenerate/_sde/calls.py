@@ -103,9 +103,9 @@ def bound(code: Code, context: Context) -> Inlined:
         table, own = Grouped(flat[None]), storage(flat)
         for _, tensor, (values, index) in (one for one in tabled if one[0] == own):
             placement = _Placement.of(place, flat, 0, tensor)
-            if not placement.is_whole:  # It shares its storage, as a view does.
-                values, index = placement.into(table.of(None), Grouped(values, index).of(None)), None
-            table = Grouped(values.reshape(len(values), -1), index)
+            if placement.span is None:  # It shares its storage, as a view does.
+                values, index = Grouped(values, index).of(None), None
+            table = Grouped(placement.into(table.of(None) if placement.span is None else flat, values), index)
         captured.append(table)
         for number, effect in enumerate(context.effects):
             varied += [_Placement.of(place, flat, number, effect.tensor)] * (storage(effect.tensor) == own)
@@ -121,21 +121,21 @@ class _Placement(NamedTuple):
     effect: int
     entries: tuple[int, ...]
     places: tuple[int, ...]
-    is_whole: bool
+    span: tuple[int, int] | None  # In place of those: the run of its entries that is the whole captured one.
 
     @classmethod
     def of(cls, captured: int, flat: Tensor, effect: int, tensor: Tensor) -> _Placement:
         first = int(tensor.storage_offset() - flat.storage_offset())
-        if not first and tensor.is_contiguous() and tensor.numel() == len(flat):
-            return cls(captured, effect, (), (), True)
+        if first <= 0 and tensor.is_contiguous() and first + tensor.numel() >= len(flat):
+            return cls(captured, effect, (), (), (-first, len(flat) - first))
         own = places(tensor.shape, tensor.stride(), first)
         entries = np.flatnonzero((own >= 0) & (own < len(flat)))
-        return cls(captured, effect, tuple(entries.tolist()), tuple(own[entries].tolist()), False)
+        return cls(captured, effect, tuple(entries.tolist()), tuple(own[entries].tolist()), None)
 
     def into(self, table: Tensor, values: Tensor) -> Tensor:
         values = values.reshape(len(values), -1).to(table)
-        if self.is_whole:
-            return values
+        if self.span is not None:
+            return values[:, slice(*self.span)]
         table = by_row(table, values if len(values) > len(table) else table).clone()
         table[:, list(self.places)] = values[:, list(self.entries)]
         return table
