@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from .._base.random import draw_seed
+from .._ladder.climbing import TOLERANCE
 from .newton import FEW, WIDTH, Function, Quadratic, Undefined, ascend, differences, jackknife, quadratic
 from .objective import REPLICATES, Objective, with_jackknife
 
@@ -203,8 +204,11 @@ def measured_height(objective: Objective, summit: Summit, theta: Tensor) -> tupl
 
 
 def _allowed_error(objective: Objective) -> float:
-    """People compare AICs, so two standard errors must be within the tolerance."""
-    return objective.tolerance / 2
+    """People compare AICs, so two standard errors must be within the tolerance.
+
+    With random effects that is the least one, since more paths for each short series are cheap.
+    """
+    return (TOLERANCE if objective.unknowns.problem.effects else objective.tolerance) / 2
 
 
 def log_likelihood(objective: Objective, theta: Tensor) -> tuple[float, float]:
