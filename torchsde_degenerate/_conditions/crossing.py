@@ -4,6 +4,8 @@ The piece is a Brownian bridge. If its ends lie a and b sds of its noise from a 
 with probability exp(−2ab). A level that is straight gives a and b by its slope. One that bends is searched
 for its zeros, on both sides, so that only where it is positive matters. Probes in other directions find a
 face that the level's slope does not show, and tell whether the barrier is flat at all.
+
+`glance` has no branch, so that it compiles. It says for which pieces `find_barrier` would know better.
 """
 
 from __future__ import annotations
@@ -16,7 +18,8 @@ import torch
 from torch import Tensor
 
 from .._base.calculus import jacobian, zeroed
-from .._base.random import quick_normal, uniform
+from .._base.random import quick_normal
+from .._compile.tracer import active
 from .._sde.noise import Sigma
 
 LevelFunction = Callable[[Tensor], Tensor]
@@ -39,7 +42,7 @@ class Pieces(NamedTuple):
     begin: Tensor
     end: Tensor
     sigma: Sigma
-    root: float
+    root: float | Tensor
     d: int
 
     def move(self, noise: Tensor) -> Tensor:
@@ -73,7 +76,7 @@ class Barrier(NamedTuple):
 
     def sides(self) -> Tensor:
         """The chance `(N, 2)` of touching each side, were it alone."""
-        return (-2 * (self.gaps[..., 0] * self.gaps[..., 1]).clamp_min(0)).exp()
+        return log_touching(self.gaps[..., 0], self.gaps[..., 1]).exp()
 
     def chance(self) -> Tensor:
         """Of touching either, by the method of images."""
@@ -85,50 +88,83 @@ class Barrier(NamedTuple):
         once = self.sides()
         return torch.maximum(once.sum(1) - twice + thrice, once.amax(1)).clamp_max(1)
 
-    def time(self, generator: torch.Generator | None) -> Tensor:
-        """A draw of the share τ of each piece at which it first touches the likelier side, if it does.
-
-        τ / (1 − τ) is inverse Gaussian, with mean a / |b| and shape a².
-        """
-        gaps, sides = self.gaps.detach().abs().clamp_min(1e-12), self.sides()
+    def time(self, normal: Tensor, uniform: Tensor) -> Tensor:
+        """`first_touch` of the likelier side."""
+        gaps, sides = self.gaps.detach(), self.sides()
         a, b = torch.where(sides[:, :1] >= sides[:, 1:], gaps[:, 0], gaps[:, 1]).unbind(1)
-        q = quick_normal(a.shape, a, generator).square() / (2 * a * b)
-        ratio = 1 + q + (q * (q + 2)).sqrt()
-        ratio = torch.where(uniform(a.shape, a, generator) * (1 + ratio) < 1, ratio, 1 / ratio)
-        return a * ratio / (a * ratio + b)
+        return first_touch(a, b, normal, uniform)
+
+
+def log_touching(a: Tensor, b: Tensor) -> Tensor:
+    """The log chance that a piece touches a flat barrier, from which its ends are a and b sds."""
+    return -2 * (a * b).clamp_min(0)
+
+
+def first_touch(a: Tensor, b: Tensor, normal: Tensor, uniform: Tensor) -> Tensor:
+    """From those random numbers, the share τ of such a piece at which it first touches, if it does.
+
+    τ / (1 − τ) is inverse Gaussian, with mean a / |b| and shape a².
+    """
+    a, b = a.abs().clamp_min(1e-12), b.abs().clamp_min(1e-12)
+    q = normal.square() / (2 * a * b)
+    ratio = 1 + q + (q * (q + 2)).sqrt()
+    ratio = torch.where(uniform * (1 + ratio) < 1, ratio, 1 / ratio)
+    return a * ratio / (a * ratio + b)
+
+
+def glance(level: LevelFunction, pieces: Pieces, holds: bool) -> Barrier:
+    """As `find_barrier`, for a level that is straight. Any other does not count as flat."""
+    values = _at_ends(level, pieces)
+    gaps, normal, is_bent = _plane(level, pieces, values, holds, (pieces.begin + pieces.end) / 2)
+    if pieces.d > 1:
+        is_bent = is_bent | _Probes.of(level, pieces, values, holds).unexplained(gaps, normal).any(1)
+    return Barrier(gaps, ~is_bent)
 
 
 def find_barrier(level: LevelFunction, pieces: Pieces, holds: bool) -> Barrier:
     """For the pieces that begin where the level is positive or, unless it `holds`, where it is not."""
-    ends = torch.stack([pieces.begin, pieces.end], 1)
-    values = level(ends.flatten(0, 1)).view(-1, 2)
-    is_inside = (values > 0) == holds
-    gaps, normal = _gaps(level, pieces, values, holds, ends.mean(1))
+    values = _at_ends(level, pieces)
+    gaps, normal = _gaps(level, pieces, values, holds, (pieces.begin + pieces.end) / 2)
     if pieces.d == 1:
-        return Barrier(gaps, torch.ones_like(is_inside[:, 0]))
+        return Barrier(gaps, torch.ones_like(values[:, 0], dtype=torch.bool))
 
-    probes = _probes(pieces.d, ends)
-    moves = torch.stack([pieces.move(one.expand(len(ends), -1)) for one in probes], 1)
-    points = (ends[:, :, None] + moves[:, None]).flatten(1, 2)
-    seen = level(points.flatten(0, 1)).view(len(ends), -1)
-    counts = is_inside.all(1, keepdim=True) & ~seen.isnan()
-    is_beyond = (seen > 0) != holds
-
-    def unexplained(gaps: Tensor, normal: Tensor, rows: Tensor | slice) -> Tensor:
-        along = (normal @ probes.T)[:, None]
-        depths = torch.maximum(along - gaps[:, 0, :, None], -along - gaps[:, 1, :, None]).flatten(1)
-        return counts[rows] & torch.where(is_beyond[rows], depths < -_FLAT, depths > _FLAT)
-
-    odd = unexplained(gaps, normal, slice(None))
-    found = Barrier(gaps, ~odd.any(1))
-    if not len(rows := (odd & is_beyond).any(1).nonzero()[:, 0]):
+    probes = _Probes.of(level, pieces, values, holds)
+    odd = probes.unexplained(gaps, normal)
+    found, is_past = Barrier(gaps, ~odd.any(1)), odd & probes.is_beyond
+    if not len(rows := is_past.any(1).nonzero()[:, 0]):
         return found
     # Where a probe has passed an unknown face, the level's slope is that face's.
-    beyond = points[rows, (odd & is_beyond)[rows].byte().argmax(1)]
+    beyond = probes.points[rows, is_past[rows].byte().argmax(1)]
     gaps, normal = _gaps(level, pieces.select(rows), values[rows], holds, beyond)
-    other = Barrier(gaps, ~unexplained(gaps, normal, rows).any(1))
+    other = Barrier(gaps, ~_Probes(*(one[rows] for one in probes)).unexplained(gaps, normal).any(1))
     is_nearer = other.chance() >= found.chance()[rows]
     return Barrier(*(old.index_copy(0, rows[is_nearer], new[is_nearer]) for old, new in zip(found, other)))
+
+
+class _Probes(NamedTuple):
+    """`points` `(N, p, n)` around both ends of each piece, and what the level is there."""
+
+    points: Tensor
+    counts: Tensor
+    is_beyond: Tensor
+
+    @classmethod
+    def of(cls, level: LevelFunction, pieces: Pieces, values: Tensor, holds: bool) -> _Probes:
+        ends = torch.stack([pieces.begin, pieces.end], 1)
+        moves = torch.stack([pieces.move(one.expand(len(ends), -1)) for one in _probes(pieces.d, ends)], 1)
+        points = (ends[:, :, None] + moves[:, None]).flatten(1, 2)
+        seen = level(points.flatten(0, 1)).view(len(ends), -1)
+        return cls(points, ((values > 0) == holds).all(1, keepdim=True) & ~seen.isnan(), (seen > 0) != holds)
+
+    def unexplained(self, gaps: Tensor, normal: Tensor) -> Tensor:
+        """Those that are on the wrong side of such planes."""
+        along = (normal @ _probes(normal.shape[1], normal).T)[:, None]
+        depths = torch.maximum(along - gaps[:, 0, :, None], -along - gaps[:, 1, :, None]).flatten(1)
+        return self.counts & torch.where(self.is_beyond, depths < -_FLAT, depths > _FLAT)
+
+
+def _at_ends(level: LevelFunction, pieces: Pieces) -> Tensor:
+    return level(torch.stack([pieces.begin, pieces.end], 1).flatten(0, 1)).view(-1, 2)
 
 
 def slopes(level: LevelFunction, pieces: Pieces, x: Tensor) -> Tensor:
@@ -139,7 +175,8 @@ def slopes(level: LevelFunction, pieces: Pieces, x: Tensor) -> Tensor:
 
     zero = x.new_zeros(len(x), pieces.d)
     found = zeroed(jacobian(nudged, zero, _SECANT, 1)[:, 0])
-    if (is_level := ~found.any(1, keepdim=True)).any():
+    is_level = ~found.any(1, keepdim=True)
+    if active() or is_level.any():
         found = torch.where(is_level, zeroed(jacobian(nudged, zero, _WIDE_SECANT, 1)[:, 0]), found)
     return found
 
@@ -155,28 +192,38 @@ def _probes(d: int, like: Tensor) -> Tensor:
     return _PROBE * torch.cat([directions, -directions]).to(like)
 
 
-def _gaps(
+def _plane(
     level: LevelFunction, pieces: Pieces, values: Tensor, holds: bool, at: Tensor
-) -> tuple[Tensor, Tensor]:
-    """`Barrier.gaps` along the level's slope `at` those states, and that direction of the noise `(N, d)`."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`_gaps`, were the level straight. Also the pieces for which it bends, and may be met."""
     sign, (begins_inside, ends_inside) = 1 if holds else -1, ((values > 0) == holds).unbind(1)
     outward = -sign * slopes(level, pieces, at)
     has_noise = (variance := outward.square().sum(1, keepdim=True)) > 0  # It may not act across the barrier.
     slope = torch.where(has_noise, variance, 1).sqrt()
     normal, counts = outward / slope, begins_inside & ~values.isnan().any(1)
-    near = torch.where(has_noise & counts[:, None], sign * zeroed(values) / slope, _NO_BARRIER)
+    # Without noise, a piece that ends outside has crossed where its chord does.
+    is_sloped, rise = has_noise | (begins_inside & ~ends_inside)[:, None], zeroed(values).diff(dim=1).abs()
+    slope = torch.where(is_sloped & ~has_noise, rise / _NO_BARRIER, slope)
+    near = torch.where(is_sloped & counts[:, None], sign * zeroed(values) / slope, _NO_BARRIER)
     gaps = torch.stack([near, torch.full_like(near, _NO_BARRIER)], 1)
 
     across, lengths = pieces.move(normal), at.new_tensor(_ACROSS)
     seen = _along(level, (pieces.begin + pieces.end) / 2, across, lengths)
-    errors = seen - values.mean(1, keepdim=True) + sign * slope * lengths
-    is_straight = (errors.abs() <= _STRAIGHT * slope).all(1) & has_noise[:, 0]
+    errors = seen - values.mean(1, keepdim=True) + sign * slope * has_noise * lengths
+    is_straight = (errors.abs() <= _STRAIGHT * torch.where(has_noise, slope, rise)).all(1) & is_sloped[:, 0]
     is_near = ((seen > 0) != holds).any(1) | (2 * near.prod(1) < -math.log(_NEGLIGIBLE)) | _dips(seen)
-    rows = (counts & ~is_straight & (is_near | ~ends_inside)).nonzero()[:, 0]
-    if not len(rows):
+    return gaps, normal, counts & ~is_straight & (is_near | ~ends_inside)
+
+
+def _gaps(
+    level: LevelFunction, pieces: Pieces, values: Tensor, holds: bool, at: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`Barrier.gaps` along the level's slope `at` those states, and that direction of the noise `(N, d)`."""
+    gaps, normal, is_bent = _plane(level, pieces, values, holds, at)
+    if not len(rows := is_bent.nonzero()[:, 0]):
         return gaps, normal
 
-    ends, across = torch.cat([pieces.begin[rows], pieces.end[rows]]), across[rows].repeat(2, 1)
+    ends, across = torch.cat([pieces.begin[rows], pieces.end[rows]]), pieces.move(normal)[rows].repeat(2, 1)
     chords = (ends.roll(len(rows), 0) - ends) / _SCAN[-1]
     distances = _distances(level, ends.repeat(3, 1), torch.cat([across, -across, chords])).view(3, 2, -1)
     scanned, (forth, back) = distances[:2].permute(2, 0, 1), distances[2] / _SCAN[-1]
@@ -184,7 +231,7 @@ def _gaps(
     share = torch.where(forth <= 1, forth, 1 - back).clamp(1e-6, 1)
     first = scanned[..., 0].amin(1)
     passed = torch.stack([torch.stack([first, first - first / share], 1), gaps[rows, 1]], 1)
-    has_passed = (forth <= 1) | (back <= 1) | ~ends_inside[rows]
+    has_passed = (forth <= 1) | (back <= 1) | ((values[rows, 1] > 0) != holds)
     return gaps.index_copy(0, rows, torch.where(has_passed[:, None, None], passed, scanned)), normal
 
 
