@@ -220,7 +220,7 @@ class Route(Goal):
         else:
             unused["log_potential"] = None
         judging = self.judging(_judged, {"is_outside": None} | unused)
-        weighed = np.unique(np.concatenate([one.steps for one in judging]))
+        weighed = sorted(k for one in judging for k in one.steps)
         return [*stages, *crossing, *judging, system.weighing(weighed)]
 
     def judging(self, function: Callable[..., Any], tables: dict[str, Any]) -> list[Kernel]:
