@@ -11,7 +11,7 @@ PACKAGE = ROOT / "torchsde_degenerate"
 LAYERS = [
     *("_base", "_compile", "_sde", "_smc", "_conditions", "_proposals", "_training", "_io"),
     *("_samples", "_drawing", "_sampling", "_ladder", "_likelihood", "_filtering"),
-    *("_bridge", "_fitting", "_estimation", "_plotting", "_mixin", "_diffusers"),
+    *("_bridge", "_exits", "_fitting", "_estimation", "_plotting", "_mixin", "_diffusers"),
 ]
 
 

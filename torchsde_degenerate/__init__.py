@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ._bridge import Bridge
 from ._estimation.estimate import estimate
 from ._estimation.result import Estimate
+from ._exits.trials import Exits
 from ._filtering.result import Filtered
 from ._fitting import fit, fit_endpoint_law
 from ._mixin import DegenerateSDEMixin
@@ -44,6 +45,7 @@ __all__ = [
     "DegenerateSDEMixin",
     "DiffusersSDE",
     "Estimate",
+    "Exits",
     "Filtered",
     "ImageSubspace",
     "InpaintingLoss",

@@ -142,7 +142,7 @@ class Bridge:
             return other.sample(None, num_samples, resample=resample, callback=callback, **options)
         dynamics, num = self._model.dynamics, check_count(num_samples, "num_samples")
         budget = max(16 * num, MOST_DRAWN) if max_paths is None else check_count(max_paths, "max_paths")
-        places = range(len(self.ts)) if times is None else _nodes_at(self.ts, times)
+        places = range(len(self.ts)) if times is None else nodes_at(self.ts, times)
         data, is_batch = self._read(y)
         values = len(places) * dynamics.n + 8
         check_memory(
@@ -502,7 +502,7 @@ def _at_shown(callback: StepCallback, shown: list[int]) -> StepCallback:
     return lambda k, x: k in places and callback(places[k], x)
 
 
-def _nodes_at(ts: Tensor, times: Any) -> list[int]:
+def nodes_at(ts: Tensor, times: Any) -> list[int]:
     wanted = as_tensor(times, "times").to(ts).flatten().contiguous()
     nodes = torch.searchsorted((ts[1:] + ts[:-1]) / 2, wanted)
     if (

@@ -16,6 +16,8 @@ from ._base.random import make_generator
 from ._bridge import Bridge
 from ._compile.session import session
 from ._conditions.measurement import Likelihoods
+from ._exits.bridge import ExitBridge
+from ._exits.trials import Exits
 from ._ladder.course import Course
 from ._proposals.model import Model
 from ._sde.schemes import EULER
@@ -48,6 +50,7 @@ def fit(
     reach: StateFunction | None = None,
     stay: StateFunction | None = None,
     toward: StateFunction | None = None,
+    exits: Exits | None = None,
     method: str | None = None,
     ess: float | None = None,
     seed: int | None = None,
@@ -87,6 +90,7 @@ def fit(
             holds where it is positive, and is also watched between them.
         stay: Likewise; it must hold at all times after the start, or until `reach` is first met.
         toward: From states to `(N,)`, growing as a rare event nears. It affects only efficiency.
+        exits: When and how each trial first left a region. Trials are subjects, and may have a series.
         method: By default the answer is the SDE's own: the steps are halved until their error is small. With
             "euler" it is that of the Euler chain with one step for each interval of `ts`.
         ess: Train until the ESS is this high, or no longer rises. By default, until sampling is cheap.
@@ -106,6 +110,10 @@ def fit(
         sde, x0, ts, observe, noise_std, likelihood, y, names, at, reach, stay, toward, method=method
     )
     problem = replace(problem, per_subject=per_subject, per_datum=per_datum, interventions=interventions)
+    if exits is not None:
+        if any(one is not None for one in (network, steps, batch_size, learning_rate, ess, target, window)):
+            raise ValueError("With exits nothing is trained, so leave out the arguments about training.")
+        return ExitBridge(problem, exits)
     return fit_problem(
         problem, seed, progress, network, steps, batch_size, learning_rate, ess, target, window
     )

@@ -18,9 +18,11 @@ from .._base.inputs import as_grid, check_count
 from .._base.random import draw_seed, make_generator, systematic
 from .._compile.session import session
 from .._conditions.measurement import Likelihoods
+from .._exits.trials import Exits
 from .._fitting import fit_problem
 from .._training.setup import Problem, read_y
 from .coordinates import Coordinates, PositiveOrFixed
+from .exits import ExitSearch, ExitUnknowns
 from .findings import Findings, unfinished
 from .maximum import maximise
 from .objective import Objective
@@ -39,15 +41,16 @@ def estimate(
     sde: Any,
     x0: Any,
     ts: Any,
-    observe: Callable[[Tensor], Any],
+    observe: Callable[[Tensor], Any] | None = None,
     *,
-    y: Any,
+    y: Any = None,
     at: Any = None,
     noise_std: Any = 0.0,
     likelihood: Likelihoods | None = None,
     per_subject: Mapping[str, Any] | None = None,
     per_datum: Mapping[str, Any] | None = None,
     interventions: tuple[Any, Callable[[Tensor, Tensor], Tensor]] | None = None,
+    exits: Exits | None = None,
     random_effects: Sequence[str] = (),
     priors: Mapping[str, Distribution] | None = None,
     constraints: Mapping[str, Constraint] | None = None,
@@ -74,8 +77,17 @@ def estimate(
         constraints: From `torch.distributions.constraints`, for any of the parameters.
         num_draws: Of the posterior. Sampling goes on until they are worth about as many independent ones.
     """
+    if exits is not None:
+        if priors is not None or random_effects:
+            raise ValueError(
+                "exits takes no priors or random_effects. For a parameter that varies between trials, make it "
+                "a coordinate of the state that never moves, with a random start."
+            )
+        problem = Problem(sde, x0, ts, observe, noise_std, likelihood, y, names, at, method=method)
+        problem = replace(problem, per_subject=per_subject, per_datum=per_datum, interventions=interventions)
+        return _from_exits(problem, exits, constraints, seed, progress)
     if y is None:
-        raise ValueError("estimate needs data: pass y.")
+        raise ValueError("estimate needs data: pass y, or exits.")
     num_draws = check_count(num_draws, "num_draws")
     with torch.inference_mode(False), torch.no_grad(), session():
         problem = Problem(sde, x0, ts, observe, noise_std, likelihood, y, names, at)
@@ -87,7 +99,7 @@ def estimate(
             unknowns = Unknowns(problem, model, random_effects or (), _supports(priors, constraints))
         with tqdm(desc="Estimating", unit=" likelihoods", disable=not progress) as bar:
             generator = make_generator(seed, torch.device("cpu"))
-            objective = _objective(unknowns, priors, constraints, num_draws, generator, bar)
+            objective = Objective(unknowns, *_coordinates(unknowns, priors, constraints, num_draws), generator, bar)
             findings, importance = _run(objective, num_draws)
         fitted = partial(fit_problem, unknowns.problem_at(findings.theta), draw_seed(generator), progress)
         found = report(objective, findings, importance, num_draws, fitted)
@@ -98,6 +110,17 @@ def estimate(
     return found
 
 
+def _from_exits(problem: Problem, exits: Exits, constraints: Any, seed: int | None, progress: bool) -> Estimate:
+    with torch.inference_mode(False), torch.no_grad(), session():
+        unknowns = ExitUnknowns(problem, exits)
+        coordinates = _coordinates(unknowns, None, constraints, 0)[0]
+        with tqdm(desc="Estimating", unit=" likelihoods", disable=not progress) as bar:
+            found = ExitSearch(unknowns, coordinates, make_generator(seed, torch.device("cpu")), bar).run()
+    for note in found.notes:
+        warnings.warn(note, stacklevel=3)
+    return found
+
+
 def _as_series(problem: Problem) -> Problem:
     """An observation of the end is a series of one, whose guide needs no training."""
     y, is_batch = read_y(set_up(replace(problem, y=None)).evidence, problem.y)
@@ -105,7 +128,7 @@ def _as_series(problem: Problem) -> Problem:
 
 
 def _supports(priors: Any, constraints: Any) -> dict[str, Any]:
-    """Those that the user gave. `_objective` names any fault in them."""
+    """Those that the user gave. `_coordinates` names any fault in them."""
     if not isinstance(priors, Mapping):
         return dict(constraints) if isinstance(constraints, Mapping) else {}
     return {name: support(prior) for name, prior in priors.items() if isinstance(prior, Distribution)}
@@ -125,14 +148,12 @@ def _effects(objective: Objective, findings: Findings, importance: Importance | 
     return objective.surface.effects(thetas, _EFFECT_PATHS // len(thetas), draw_seed(generator))
 
 
-def _objective(
+def _coordinates(
     unknowns: Unknowns,
     priors: Mapping[str, Distribution] | None,
     constraints: Mapping[str, Constraint] | None,
     num_draws: int,
-    generator: torch.Generator,
-    bar: Any,
-) -> Objective:
+) -> tuple[Coordinates, Mapping[str, Distribution] | None]:
     names, parameters = unknowns.names, dict(zip(unknowns.names, unknowns.parameters))
     if len(unknowns.start) > _MOST_UNKNOWNS:
         raise ValueError(
@@ -146,7 +167,7 @@ def _objective(
         if strangers := [name for name in given or () if name not in names]:
             raise ValueError(f"{what} names {strangers}, but the parameters are {names}.")
     supports = {name: _noise_support(parameters[name]) for name in unknowns.positive}
-    supports |= _supports(None, constraints)
+    supports |= unknowns.supports | _supports(None, constraints)
     if priors is not None:
         if constraints:
             raise ValueError("Pass priors or constraints, not both: a prior's support is its constraint.")
@@ -156,7 +177,7 @@ def _objective(
             )
         priors = checked(priors, parameters)
         supports = {name: support(prior) for name, prior in priors.items()}
-    return Objective(unknowns, Coordinates(parameters, unknowns.start, supports), priors, generator, bar)
+    return Coordinates(parameters, unknowns.start, supports), priors
 
 
 def _run(objective: Objective, num_draws: int) -> tuple[Findings, Importance | None]:

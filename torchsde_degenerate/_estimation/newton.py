@@ -14,6 +14,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from .._smc.weights import jackknife
+
 Function = Callable[[Tensor], Tensor]
 
 FLAT = 0.01  # The least curvature that counts. Its sd spans a factor of e¹⁰.
@@ -33,14 +35,6 @@ class Undefined(Exception):
 
     def __init__(self, is_defined_there: bool) -> None:
         self.is_defined_there = is_defined_there
-
-
-def jackknife(variants: Tensor) -> Tensor:
-    """The standard error of `variants[0]`."""
-    others = variants[1:]
-    if not others.numel():
-        return torch.zeros_like(variants[0])
-    return ((len(others) - 1) * others.var(0, correction=0)).sqrt().nan_to_num(math.inf, math.inf)
 
 
 def principal_axes(information: Tensor, floor: float) -> tuple[Tensor, Tensor]:

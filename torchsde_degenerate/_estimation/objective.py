@@ -13,7 +13,7 @@ from torch.distributions import Distribution
 from .._base.random import draw_seed
 from .._ladder.climbing import TOLERANCE, TOLERANCE_PER_DATUM
 from .._sde.grid import Steps
-from .._smc.weights import log_mean
+from .._smc.weights import jackknifed
 from .coordinates import Coordinates
 from .newton import Quadratic, jackknife
 from .priors import Prior
@@ -166,12 +166,5 @@ class Objective:
 
 
 def with_jackknife(runs: Tensor) -> Tensor:
-    """From log estimates `(G, R, B)`: the total `(G, 1 + R)`, first of all replicates, then without each.
-
-    The log of a mean is biased, which adds up over many subjects, so the jackknife corrects for that.
-    """
-    each, replicates = runs.mT, runs.shape[1]
-    order = torch.arange(replicates, device=runs.device)
-    whole, others = log_mean(each)[..., None], log_mean(each[..., (order[:, None] + order[1:]) % replicates])
-    bias = ((replicates - 1) * (others.mean(2, keepdim=True) - whole)).nan_to_num(0, 0, 0)
-    return (torch.cat([whole, others], 2) - bias.clamp_min(-0.1)).sum(1)
+    """`jackknifed`, in total over the subjects."""
+    return jackknifed(runs).sum(2)

@@ -66,7 +66,7 @@ class Unknowns:
         supports: Mapping[str, Any] | None = None,
     ) -> None:
         probes, owners = model.evidence.probes(), model.owners()
-        named = _named(owners, list(probes.values()))
+        named = named_unknowns(owners, list(probes.values()))
         if isinstance(random_effects, str) or len(set(random_effects)) < len(random_effects):
             raise ValueError(f"random_effects must be a list of names, each once; got {random_effects!r}.")
         effects = [_effect(name, named, model, (supports or {}).get(name)) for name in random_effects]
@@ -100,6 +100,11 @@ class Unknowns:
         """The names of those that are standard deviations."""
         sds = [self.problem.noise_std, *(effect.sd for effect in self.problem.effects)]
         return [name for name, one in zip(self.names, self.parameters) if any(one is sd for sd in sds)]
+
+    @property
+    def supports(self) -> dict[str, Any]:
+        """By name, further constraints that hold unless the user gives others."""
+        return {}
 
     def split(self, theta: Tensor) -> list[Tensor]:
         """`(..., p)` as the parameters, each with those leading axes."""
@@ -161,7 +166,7 @@ def _effect(name: str, named: Mapping[str, Tensor], model: Model, support: Any) 
     return Effect(name, tensor, nn.Parameter(sd), low, high)
 
 
-def _named(owners: Mapping[str, Any], probes: Sequence[Probe]) -> dict[str, Tensor]:
+def named_unknowns(owners: Mapping[str, Any], probes: Sequence[Probe]) -> dict[str, Tensor]:
     """Registered parameters count even if they are never read. Others go by the variable that holds them."""
 
     def outputs() -> list[Tensor]:

@@ -275,9 +275,7 @@ class Chain:
                     grid.drift_clock[1:],
                     grid.drift_clock.diff(dim=0),
                 )
-                rounding = 8 * torch.finfo(like.dtype).eps * torch.maximum(begin.abs(), end.abs())
-                inside = rounding.clamp(_INSIDE * durations, _MOST_INSIDE * durations)
-                times = torch.stack([begin, begin + inside, (begin + end) / 2, end - inside], 2).to(like)
+                times = stage_times(begin, end, like)
                 roots, hs = grid.noise_clock.diff(dim=0).sqrt(), grid.ts.diff()[:, None]
                 difference = torch.full_like(roots, self.dynamics.difference)
                 lengths = torch.stack([durations, roots, durations / hs, roots / hs.sqrt(), difference], 2)
@@ -288,6 +286,13 @@ class Chain:
                     hs[..., None].to(like.device),
                 )
         return self._shared["stages"]
+
+
+def stage_times(begin: Tensor, end: Tensor, like: Tensor) -> Tensor:
+    """As a scheme takes them, along a further axis."""
+    rounding = 8 * torch.finfo(like.dtype).eps * torch.maximum(begin.abs(), end.abs())
+    inside = rounding.clamp(_INSIDE * (end - begin), _MOST_INSIDE * (end - begin))
+    return torch.stack([begin, begin + inside, (begin + end) / 2, end - inside], -1).to(like)
 
 
 def _coefficients(step: Step, x: Tensor) -> dict[str, Any]:

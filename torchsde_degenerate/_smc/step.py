@@ -18,7 +18,7 @@ from .._compile.scan import FLAG, Hook, Kernel, Scan, Steps
 from .._compile.state import State
 from .faults import undefined_faults
 from .protocols import Chain, Condition, Observer, Particles, Proposal
-from .resampling import resampled
+from .resampling import Resampling, resampled
 
 RESAMPLE_BELOW = 0.5  # The usual share of effective particles at which to resample.
 EVERY_TIME = 2.0  # A share that is never reached, so that every step with a twist resamples.
@@ -39,6 +39,7 @@ class System:
     generator: torch.Generator | None
     observers: Sequence[Observer] = ()
     resample_below: float = RESAMPLE_BELOW
+    is_hot: bool = False  # As for a `Scan`.
 
     @property
     def groups(self) -> int:
@@ -64,7 +65,7 @@ class System:
         ]
         state = State(len(first.x), self.device, x=first.x, log_weights=first.log_weights)
         state.update({name: first.memory[name] for name in first.memory if name not in state})
-        return self.particles(Scan(stages, state, self.steps, self.generator).run())
+        return self.particles(Scan(stages, state, self.steps, self.generator, is_hot=self.is_hot).run())
 
     def particles(self, state: State) -> Particles:
         return Particles(state["x"], state["log_weights"], self.groups, state)
@@ -79,12 +80,13 @@ class System:
         if state[FLAG].any():
             self._check_potential(k, state)
 
+    def resampling(self, log_weights: Tensor, log_twist: Tensor) -> Resampling | None:
+        return resampled(log_weights, log_twist, self.groups, self.resample_below, self.generator)
+
     def _resample(self, k: int, state: State) -> None:
         if (log_twist := self.proposal.log_twist(k, state)) is None:
             return
-        if found := resampled(
-            state["log_weights"], log_twist, self.groups, self.resample_below, self.generator
-        ):
+        if found := self.resampling(state["log_weights"], log_twist):
             state.take([name for name in state if name not in _OF_ONE_STEP], found.ancestors)
             state["log_weights"] = found.log_weights
             for observer in self.observers:

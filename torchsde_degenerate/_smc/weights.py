@@ -28,6 +28,26 @@ def log_mean(log_weights: Tensor) -> Tensor:
     return log_weights.double().logsumexp(-1) - math.log(log_weights.shape[-1])
 
 
+def jackknifed(runs: Tensor) -> Tensor:
+    """From log estimates `(G, R, B)`: their log means `(G, 1 + R, B)`, first of all runs, then without each.
+
+    The log of a mean is biased, which adds up over many subjects, so the jackknife corrects for that.
+    """
+    each, replicates = runs.mT, runs.shape[1]
+    order = torch.arange(replicates, device=runs.device)
+    whole, others = log_mean(each)[..., None], log_mean(each[..., (order[:, None] + order[1:]) % replicates])
+    bias = ((replicates - 1) * (others.mean(2, keepdim=True) - whole)).nan_to_num(0, 0, 0)
+    return (torch.cat([whole, others], 2) - bias.clamp_min(-0.1)).mT
+
+
+def jackknife(variants: Tensor) -> Tensor:
+    """The standard error of `variants[0]`."""
+    others = variants[1:]
+    if not others.numel():
+        return torch.zeros_like(variants[0])
+    return ((len(others) - 1) * others.var(0, correction=0)).sqrt().nan_to_num(math.inf, math.inf)
+
+
 def tail_index(log_weights: Tensor) -> float:
     """Pareto's k in P(W > w) ∝ w^(-1/k), fitted to the largest weights as by Zhang and Stephens (2009)."""
     alive = log_weights[log_weights.isfinite()].double()
