@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
+from .._base.deadline import cause, deadline
 from .._base.random import draw_seed, make_generator
 from .._exits.bridge import MOST_HALVINGS, ExitBridge, check_reached
 from .._exits.nodes import Nodes
@@ -97,12 +98,13 @@ class ExitSearch:
         self.error: Exception | None = None
         self.seed = draw_seed(generator)
 
-    def run(self) -> Estimate:
+    def run(self, end: float) -> Estimate:
         with self.process.running():
             try:
-                found = self._maximum()
-            except KeyboardInterrupt:
-                found = self._findings("it was interrupted. These are the best values so far.")
+                with deadline(end):
+                    found = self._maximum()
+            except KeyboardInterrupt as interrupt:
+                found = self._findings(f"it {cause(interrupt)}. These are the best values so far.")
             except Undefined:
                 found = self._findings(
                     "the likelihood is zero or undefined right beside these values. If a parameter has a bound "
@@ -327,10 +329,7 @@ class ExitSearch:
         )
         for axes, variance in (self.level, math.inf), (self.bounded, math.nan):
             covariance = masked(covariance, (slopes @ axes.T).norm(dim=1) > _INVOLVED * sizes, variance)
-        found = Findings(self.coordinates.theta(self._u), covariance, height, failure)
-        if error > self._tolerance:
-            found.notes.append(f"The log likelihood is uncertain by {error:.2g}.")
-        return found
+        return Findings(self.coordinates.theta(self._u), covariance, height, failure, height_error=error)
 
 
 def _excess(rungs: list[Tensor]) -> Tensor:

@@ -17,9 +17,11 @@ from .._base.limits import check_memory
 from .._base.random import systematic, uniform
 from .._bridge import Bridge, nodes_at
 from .._compile.session import session
+from .._compiled import Compiled
 from .._ladder.climbing import TOLERANCE
 from .._ladder.extrapolation import extrapolated
 from .._samples import Samples
+from .._sde.calls import reasons
 from .._smc.weights import jackknife, jackknifed, normalised
 from .._training.setup import Problem
 from .nodes import Nodes
@@ -62,6 +64,11 @@ class ExitBridge(Bridge):
     @property
     def dtype(self) -> torch.dtype:
         return self._process.dynamics.like.dtype
+
+    @property
+    def compiled(self) -> Compiled:
+        with self._process.running():
+            return Compiled(reasons())
 
     def refresh(self) -> Bridge:
         return ExitBridge(self._problem, self._exits)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._base.deadline import check_time
 from .._base.limits import MOST_PATHS
 from .._base.random import CommonGenerator, draw_seed
 from .._compile.trees import Grouped, rows_of
@@ -99,6 +100,7 @@ class Paths:
         most = _MOST_LANES // self.copies // (1 + keeps * self.steps // PANELS**2)
         for kind in kinds.unique().tolist():
             for places in (kinds == kind).nonzero()[:, 0].split(max(1, most // (kind // 2))):
+                check_time()
                 yield Run(nodes[places], places, *self._run(nodes[places], kind // 2, generator, keeps))
 
     def _run(

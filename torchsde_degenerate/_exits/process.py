@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.calculus import zeroed
+from .._base.calculus import differentiating, zeroed
 from .._base.guarding import guarded_values
 from .._base.inputs import as_grid
 from .._base.naming import arguments
@@ -59,7 +59,7 @@ class Process:
         _check_arguments(problem, exits)
         self.problem, self.exits, self.ts = problem, exits, as_grid(problem.ts)
         self.span = float(self.ts[-1] - self.ts[0])
-        with changed(*problem.pinned):
+        with changed(*problem.pinned), differentiating():  # Any value that the SDE keeps then shows its origin.
             start = Start(problem.x0, problem.sde, context=Context(pinned=problem.pinned))
             self._read(start)
             grid = Grid(self.ts[[0, -1]], None, Steps(SPLITTING, self.span / _FINEST))
