@@ -10,6 +10,7 @@ import torch
 from benchmarks.random_problems.conditions import draw_endpoint, draw_path, draw_series
 from benchmarks.random_problems.continuous import line_of
 from benchmarks.random_problems.estimates import Gradient, Maximum, Posterior
+from benchmarks.random_problems.exits import ExitTimes
 from benchmarks.random_problems.grids import Unsuitable
 from benchmarks.random_problems.inputs import Driven
 from benchmarks.random_problems.linear import draw_linear
@@ -115,6 +116,7 @@ _CONTINUOUS = {
     "filter": filtering,
     "inputs": lambda rng: Maximum(Driven(rng)),
     "tables": Tables,
+    "exits": ExitTimes,
 }
 FAMILIES = {
     **{name: partial(on_grid, name) for name in ("endpoint", "series", "path", "modes")},

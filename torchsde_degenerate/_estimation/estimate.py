@@ -120,7 +120,7 @@ def estimate(
 
 
 def _from_exits(
-    problem: Problem, exits: Exits, constraints: Any, end: float, seed: int | None, progress: bool
+    problem: Problem, exits: Exits, constraints: Any, end: float | None, seed: int | None, progress: bool
 ) -> Estimate:
     with torch.inference_mode(False), torch.no_grad(), session():
         unknowns = ExitUnknowns(problem, exits)

@@ -36,11 +36,12 @@ from .unknowns import Unknowns, named_unknowns
 DEBUG = __import__("os").environ.get("D")
 _SHIFT, _UNSOUND = 0.1, 0.3  # An estimate's error from the steps, in standard errors: tolerated, and refused.
 # (Monte Carlo error in standard errors, steps of paths that one quadratic may take to reach it).
-_GOALS = (0.04, 2**23), (0.08, 2**28)
+_GOALS = (0.04, 2**23), (0.08, 2**26), (0.12, 2**28)
 _NOISY = 0.15  # The error at which there is no result.
 _NEAR, _WIDTH = 0.3, 0.5  # In standard errors: where the search ends, and the span of a difference.
-_FIRST_EFFORT = 1024  # Paths for one θ.
-_MOST_STEPS, _MOST_ROUNDS = 100, 12
+_WELL_KNOWN = 10.0  # The curvature in u from which a boundary is so far that the search may end one sd short.
+_FIRST_EFFORT = 2048  # Paths for one θ.
+_MOST_STEPS, _MOST_ROUNDS, _SEARCHED_HALVINGS = 100, 12, MOST_HALVINGS - 2
 _SHARES = (0.03, 0.2, 0.6, 1.0, 2.0, 6.0)  # Of a step, that are tried together.
 _COARSE = (
     0.05  # The change of a trial's log likelihood, on average, from which steps are too long to search on.
@@ -98,7 +99,7 @@ class ExitSearch:
         self.error: Exception | None = None
         self.seed = draw_seed(generator)
 
-    def run(self, end: float) -> Estimate:
+    def run(self, end: float | None) -> Estimate:
         with self.process.running():
             try:
                 with deadline(end):
@@ -123,6 +124,16 @@ class ExitSearch:
         counts = allotted(found, nodes.influences(found.values, "sum"), error, self.effort)
         runs = Paths(process, nodes, values, self.halvings, found.reference).log_densities(counts, generator)
         self.bar.update(len(u))
+        if DEBUG == "2":
+            print(
+                "    e",
+                len(u),
+                self.halvings,
+                int(self.effort),
+                len(counts),
+                int(counts.sum() * 8),
+                round(__import__("time").process_time(), 2),
+            )
         return nodes.log_likelihoods(jackknifed(runs))
 
     def defined(self, u: Tensor) -> Tensor:
@@ -139,11 +150,11 @@ class ExitSearch:
         return self.defined(self.centre + v @ self.basis).sum(2)
 
     def _maximum(self) -> Findings:
-        self._fit_steps(self.centre, True)
+        self._check_start()
         guess = Quadratic.guess(self.centre * 0, self.coordinates.resolution(self.centre))
         for _ in range(_MOST_ROUNDS):
             guess = self._climb(guess)
-            if self._fit_steps(self._u, False):
+            if self._halve_if_coarse():
                 continue
             if (higher := self._look_around(guess)) is None:
                 return self._refined()
@@ -157,7 +168,9 @@ class ExitSearch:
             if near.peak_error > 1 and near.is_within_noise and self.effort < _FIRST_EFFORT * 4**3:
                 self.effort *= 4
                 continue
-            if near.distance < _NEAR or (near.is_within_noise and near.distance < 1 / _NEAR):
+            if near.distance < (_NEAR if near.information[0].diagonal().min() < _WELL_KNOWN else 1) or (
+                near.is_within_noise and near.distance < 1 / _NEAR
+            ):
                 break
             steps = near.u.new_tensor((0, *_SHARES))[:, None] * near.step
             steps = steps / steps.norm(dim=1, keepdim=True).clamp_min(1)
@@ -179,20 +192,23 @@ class ExitSearch:
                 return Quadratic(near.u, values[0].sum(1), gradient, scores @ scores.mT, near.resolution)
         raise Undefined(False)
 
-    def _fit_steps(self, u: Tensor, is_start: bool) -> bool:
-        """Halve the steps until they are good enough to search on. Gives whether they were not."""
-        before, coarse = self.halvings, self.each(u[None])[0]
-        while self.halvings < MOST_HALVINGS - 1:
+    def _check_start(self) -> None:
+        """Steps may be so long that they make a trial impossible."""
+        while not (values := self.each(self.centre[None])[0].amin(0)).isfinite().all():
+            if self.halvings == _SEARCHED_HALVINGS:
+                check_reached(self.process, values, torch.zeros_like(values))
             self.halvings += 1
-            fine = self.each(u[None])[0]
-            excess = ((fine - coarse)[0].abs() - 2 * jackknife(fine - coarse)).nan_to_num(math.inf, math.inf)
-            # At a poor start, all that counts is that the trials are possible.
-            if coarse.isfinite().all() and (is_start or excess.clamp_min(0).mean() < _COARSE):
+
+    def _halve_if_coarse(self) -> bool:
+        """Until the steps are good enough to search on. Gives whether they were not."""
+        before, coarse = self.halvings, self.each(self._u[None])[0]
+        while self.halvings < _SEARCHED_HALVINGS:
+            self.halvings += 1
+            changes = (fine := self.each(self._u[None])[0]) - coarse
+            if (changes[0].abs() - 2 * jackknife(changes)).clamp_min(0).mean() < _COARSE:
                 self.halvings -= 1
                 break
             coarse = fine
-        if is_start:
-            check_reached(self.process, coarse.amin(0), torch.zeros_like(coarse[0]))
         return self.halvings > before
 
     def _look_around(self, local: Quadratic) -> Tensor | None:
@@ -259,7 +275,7 @@ class ExitSearch:
                 )
             wanted = max(min(1.3 * (noise / goal) ** 2, most / work / self.effort) for goal, most in _GOALS)
             if wanted > 2:
-                self.effort *= min(wanted, 32)
+                self.effort *= min(wanted, 8)
             elif local.distance > 1:
                 is_curved = False
             else:
@@ -297,7 +313,7 @@ class ExitSearch:
         )
         while True:
             self.effort, self.seed = min(effort, _GOALS[0][1] / self._steps), draw_seed(self.generator)
-            values = self.each(self._u[None], TOLERANCE / 2)[0].sum(1, keepdim=True)
+            values = self.each(self._u[None], self._tolerance / 4)[0].sum(1, keepdim=True)
             rungs.append(torch.stack([values[0], jackknife(values)]))
             if DEBUG:
                 print("  h", self.halvings, rungs[-1].flatten(), __import__("time").process_time())

@@ -25,10 +25,10 @@ from .process import Process, merged
 from .trials import INSIDE
 
 REPLICATES = 8  # Independent runs, whose spread gives the Monte Carlo error.
-LEAST_PATHS = 4  # For one node in each of them.
+_LEAST_PATHS = 4  # For one node in each of them.
 PANELS = 8  # Of the coarsest grid. They shorten towards the end, where the exit is.
 _PILOT_PATHS, _PILOTS = 16, 3  # In each replicate, and the rounds in which a reference path settles.
-_LARGEST_GROUP, _MOST_LANES = 1024, 4 * MOST_PATHS
+_GROUPS, _MOST_LANES = (16, 128, 1024), 4 * MOST_PATHS  # Paths that are resampled together, and run together.
 
 
 class Run(NamedTuple):
@@ -79,7 +79,10 @@ class Paths:
 
     def log_densities(self, counts: Tensor, generator: torch.Generator | None) -> Tensor:
         """`(G, replicates, J)`: the logs of unbiased estimates, each from at least `counts` `(J,)` paths."""
-        sizes = (4 ** (counts.clamp(1, _LARGEST_GROUP).log() / math.log(4) - 1e-9).ceil()).long()
+        # Large groups resample best, but each size takes a run of its own.
+        least = _LEAST_PATHS if self.size > _GROUPS[-1] else _GROUPS[0]
+        sizes = torch.tensor([least, *_GROUPS], device="cpu")
+        sizes = sizes[(counts[:, None] > sizes[1:] / 2).sum(1)]
         repeats = (counts / sizes).ceil().long().clamp_min(1)
         nodes = torch.arange(self.size, device="cpu").repeat_interleave(REPLICATES * repeats)
         values = self.edges.new_empty(self.copies, len(nodes))
@@ -184,8 +187,8 @@ def allotted(found: Pilot, influences: Tensor, error: float | None, effort: floa
 
     So few runs may miss a node's spread, so each is taken to have some of the others'.
     """
-    sds = torch.hypot(found.sds, (influences @ found.sds.square() / influences.sum()).sqrt() / 4).nan_to_num()
+    sds = torch.hypot(found.sds, (influences @ found.sds.square() / influences.sum()).sqrt() / 2).nan_to_num()
     needs = influences * sds
     total = effort if error is None else min(effort, float(needs.sum() / error) ** 2)
     counts = (total / REPLICATES * needs / needs.sum()).nan_to_num()
-    return torch.maximum(counts, 4 * found.sds.square() * influences.clamp_max(1)).clamp_min(LEAST_PATHS)
+    return torch.maximum(counts, 4 * found.sds.square() * influences.clamp_max(1)).clamp_min(_LEAST_PATHS)

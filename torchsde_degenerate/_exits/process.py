@@ -59,7 +59,10 @@ class Process:
         _check_arguments(problem, exits)
         self.problem, self.exits, self.ts = problem, exits, as_grid(problem.ts)
         self.span = float(self.ts[-1] - self.ts[0])
-        with changed(*problem.pinned), differentiating():  # Any value that the SDE keeps then shows its origin.
+        with (
+            changed(*problem.pinned),
+            differentiating(),
+        ):  # Any value that the SDE keeps then shows its origin.
             start = Start(problem.x0, problem.sde, context=Context(pinned=problem.pinned))
             self._read(start)
             grid = Grid(self.ts[[0, -1]], None, Steps(SPLITTING, self.span / _FINEST))

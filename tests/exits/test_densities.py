@@ -1,0 +1,190 @@
+"""Each trial's likelihood, against closed forms, lattices and brute force."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+import torchsde_degenerate as td
+from benchmarks.exit_answers import lattice, wald, wiener
+from tests.helpers import SDE, Linear, rng
+
+BOUNDS = {"up": lambda x: x[:, 0] - 1, "down": lambda x: -0.7 - x[:, 0]}
+UP = {"up": BOUNDS["up"]}
+TOLERANCE = 0.07  # Four times the promised error of the paths, and that of the steps.
+
+
+def sde(drift, sigma=lambda x: 1):
+    return SDE(lambda t, x: drift(x) + 0 * x, lambda t, x: sigma(x) + 0 * x)
+
+
+def log_p(model, x0, end, *exits, per_subject=None, **options):
+    bridge = td.fit(model, x0, [0, end], exits=td.Exits(*exits, **options), per_subject=per_subject)
+    return bridge.log_likelihood(generator=rng()).detach().numpy()
+
+
+def test_two_bounds_far_into_both_tails():
+    t = np.array([0.005, 0.1, 1, 4])
+    found = log_p(sde(lambda x: 1.5), 0.0, 4, BOUNDS, [*t, *t], ["up"] * 4 + ["down"] * 4)
+    assert found == pytest.approx([*wiener(t, 1.5, -0.7, 1), *wiener(t, -1.5, -1, 0.7)], abs=TOLERANCE)
+    assert found[0] < -90 and found[-1] < -10
+
+
+def test_many_trials_with_a_moving_bound_a_delay_lapses_and_censoring():
+    at, by = np.linspace(0.01, 3, 400), ["up", None] * 200
+    where = {"up": lambda x, t: x[:, 0] - 1 + 0.3 * t}
+    found = log_p(sde(lambda x: 0.5), 0.0, 3, where, at, by, delay=0.2, lapse=0.05)
+    density, staying = np.exp(wald((at - 0.2).clip(1e-9), 0.8, 1))
+    expected = np.where(np.arange(400) % 2, 0.95 * staying + 0.05 * (3 - at) / 3, 0.95 * density + 0.05 / 3)
+    assert found == pytest.approx(np.log(expected), abs=TOLERANCE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("level", [0.5, 1.5])
+def test_a_leaky_neuron(level):
+    t = np.array([0.1, 0.3, 1, 3, 8])
+    _, density, staying = lattice(lambda x: level - x, lambda x: 0.5 + 0 * x, -2, 1, t)
+    found = log_p(sde(lambda x: level - x, lambda x: 0.5), 0.0, 8, UP, [*t, 3], ["up"] * 5 + [None])
+    assert found == pytest.approx([*density, staying[3]], abs=TOLERANCE)
+    assert found.min() < -16
+
+
+@pytest.mark.slow
+def test_a_drift_that_bends_and_a_noise_that_varies():
+    t, parts = np.array([0.05, 0.3, 1.5]), (lambda x: 2 * x * (1 - x * x), lambda x: 0.7 + 0.2 * x)
+    found = log_p(sde(*parts), 0.0, 2, BOUNDS, t, ["down"] * 3)
+    assert found == pytest.approx(lattice(*parts, -0.7, 1, t)[0], abs=TOLERANCE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("level", [lambda x: (x - 0.15).abs() - 0.85, lambda x: (x - 1) * (x + 0.7)])
+def test_one_exit_with_two_faces(level):
+    t = np.array([0.1, 0.4, 1])
+    expected = np.logaddexp(wiener(t, 0.5, -0.7, 1), wiener(t, -0.5, -1, 0.7))
+    assert log_p(sde(lambda x: 0.5), 0.0, 1, {"out": level}, t) == pytest.approx(expected, abs=TOLERANCE)
+
+
+def test_a_race_far_into_the_tail():
+    t, where = np.array([0.02, 0.5, 3]), {j: lambda x, j=j: x[:, j] - 1 for j in range(2)}
+    found = log_p(sde(lambda x: x.new_tensor([2, 1])), [0.0, 0.0], 3, where, t, [0, 1, 0])
+    (first, first_stays), (second, second_stays) = wald(t, 2, 1), wald(t, 1, 1)
+    assert found == pytest.approx(
+        np.where([1, 0, 1], first + second_stays, second + first_stays), abs=TOLERANCE
+    )
+
+
+def assert_bins(model, x0, where, edges, times, ways):
+    """The density's integral over each bin, by Gauss's rule, against the share of such paths."""
+    nodes, weights = np.polynomial.legendre.leggauss(4)
+    halves = np.diff(edges)[:, None] / 2
+    at = (edges[:-1, None] + halves * (1 + nodes)).ravel()
+    for way, name in enumerate(where):
+        masses = (
+            np.exp(log_p(model, x0, edges[-1], where, at, [name] * len(at))).reshape(-1, 4) * halves
+        ) @ weights
+        counts = np.histogram(times[ways == way], edges)[0]
+        assert counts.min() > 100
+        assert (abs(masses * len(times) / counts - 1) < 4 / counts**0.5 + 0.03).all()
+
+
+@pytest.mark.slow
+def test_two_accumulators_that_inhibit_each_other():
+    random, h, A, b = np.random.default_rng(0), 1 / 400, -np.array([[1, 1.5], [1.5, 1]]), np.array([2, 1.5])
+    x, times, ways = np.zeros((40_000, 2)), [], []
+    for k in range(600):
+        moved = x + h * (x @ A + b) + 0.7 * h**0.5 * random.standard_normal(x.shape)
+        is_out = random.random(x.shape) < np.exp(-2 * (1 - x) * (1 - moved) / (0.49 * h))
+        ways += list(is_out.argmax(1)[is_out.any(1)])
+        times, x = times + [(k + 0.5) * h] * is_out.any(1).sum(), moved[~is_out.any(1)]
+    model = sde(lambda x: x @ x.new_tensor(A) + x.new_tensor(b), lambda x: 0.7)
+    where = {j: lambda x, j=j: x[:, j] - 1 for j in range(2)}
+    rest = [math.inf] * len(x)
+    assert_bins(
+        model,
+        [0.0, 0.0],
+        where,
+        np.array([0.1, 0.3, 0.7, 1.5]),
+        np.array(times + rest),
+        np.array(ways + rest),
+    )
+
+
+@pytest.mark.slow
+def test_a_barrier_on_a_coordinate_with_no_noise():
+    """An oscillator, whose later exits must not have crossed on an earlier swing."""
+    random, h, (x, v), times = (
+        np.random.default_rng(0),
+        1 / 200,
+        np.zeros((2, 40_000)),
+        np.full(40_000, math.inf),
+    )
+    for k in range(1000):
+        x += h / 2 * v
+        v += -h * (4 * x + 0.5 * v) + 1.5 * h**0.5 * random.standard_normal(len(x))
+        x += h / 2 * v
+        times[(x > 0.8) & (times == math.inf)] = (k + 0.5) * h
+    model = Linear([[0, 1], [-4, -0.5]], [[0], [1.5]])
+    assert_bins(
+        model, [0, 0], {"up": lambda x: x[:, 0] - 0.8}, np.array([0.5, 1, 2, 3.5, 5]), times, np.zeros(len(x))
+    )
+
+
+def test_an_early_exit_of_a_coordinate_with_no_noise():
+    """So early, a path that is on the barrier is on its way out for the first time, and Rice's formula holds."""
+    t = np.array([0.2, 0.3, 0.5])
+    sd = np.sqrt(t**3 / 3)
+    found = log_p(Linear([[0, 1], [0, 0]], [[0], [1]]), [0, 0], 1, UP, t)
+    assert found == pytest.approx(stats.norm.logpdf(1, 0, sd) + np.log(1.5 / t), abs=TOLERANCE)
+    assert found[0] < -150
+
+
+def test_a_drift_that_varies_between_trials():
+    t = np.array([0.05, 0.3, 1.5])
+    model = sde(lambda x: x.flip(1) * x.new_tensor([1, 0]), lambda x: x.new_tensor([1, 0]))
+    found = log_p(model, lambda num: (1 + torch.randn(num, 2)) * torch.tensor([0, 1]), 2, UP, t)
+    assert found == pytest.approx(stats.norm.logpdf(1, t, np.sqrt(t + t * t)) - np.log(t), abs=TOLERANCE)
+
+
+def test_a_drift_that_begins_late():
+    model = SDE(lambda t, x: 3 * (t > 0.37) + 0 * x, lambda t, x: 1 + 0 * x)
+    x, t = np.linspace(-4, 1, 5001)[:-1, None], np.array([0.45, 0.8])
+    killed = stats.norm.pdf(x, 0, 0.37**0.5) - stats.norm.pdf(x, 2, 0.37**0.5)
+    expected = np.log((killed * np.exp(wald(t - 0.37, 3, 1 - x)[0])).sum(0) * 0.001)
+    assert log_p(model, 0.0, 1, UP, t) == pytest.approx(expected, abs=TOLERANCE)
+
+
+def test_covariates_of_the_start_and_of_the_bound():
+    height, t, starts, heights = torch.tensor(1.0), np.array([0.3, 0.3, 1]), [0, 0.5, 0], np.array([1, 1, 2])
+    covariates = {"x0": starts, "height": heights}
+    found = log_p(sde(lambda x: 1), 0.0, 1, {"up": lambda x: x - height}, t, per_subject=covariates)
+    assert found == pytest.approx(wald(t, 1, heights - starts)[0], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "noise", [{"noise_std": 0.2}, {"likelihood": lambda g: torch.distributions.Normal(g, 0.2)}]
+)
+def test_a_marker_that_is_followed_until_the_exit(noise):
+    x, at, y = np.linspace(-4, 1, 1001)[:-1], [[0.3, 0.8], [0.5, 1.0]], [[0.4, 0.2], [-0.3, 0.1]]
+
+    def moved(start, h):
+        return stats.norm.pdf(x, start + 0.5 * h, h**0.5) * -np.expm1(-2 * (1 - start) * (1 - x) / h) * 0.005
+
+    masses = [
+        (moved(0, a) * stats.norm.pdf(x, u, 0.2)) @ moved(x[:, None], b - a) * stats.norm.pdf(x, v, 0.2)
+        for (a, b), (u, v) in zip(at, y)
+    ]
+    expected = np.log([masses[0] @ np.exp(wald(0.4, 0.5, 1 - x)[0]), masses[1].sum()])
+    exits = td.Exits(UP, [1.2, 1.0], ["up", None])
+    bridge = td.fit(sde(lambda x: 0.5), 0.0, [0, 2], lambda x: x, at=at, y=y, exits=exits, **noise)
+    assert bridge.log_likelihood(generator=rng()).detach().numpy() == pytest.approx(expected, abs=TOLERANCE)
+    times, _, data = bridge.simulate(4000, generator=rng())
+    assert torch.equal(data[:, 0, 1, 0].isnan(), times[:, 0] < 0.8)
+    assert data[:, 0, 0].nanmean() == pytest.approx(moved(0, 0.3) @ x / moved(0, 0.3).sum(), abs=0.035)
+
+
+def test_code_that_cannot_be_traced():
+    t, model = np.array([0.2, 1]), sde(lambda x: torch.as_tensor(np.full_like(x.detach().numpy(), 0.5)))
+    where = {"up": lambda x, t: x[:, 0] - 1 + 0.3 * float(t)}
+    assert log_p(model, 0.0, 1, where, t) == pytest.approx(wald(t, 0.8, 1)[0], abs=TOLERANCE)
