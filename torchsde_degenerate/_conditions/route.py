@@ -29,7 +29,7 @@ from .._sde.transitions import Transition
 from .._smc.protocols import Condition, Memory, Particles
 from .._smc.step import System
 from .crossing import Barrier, Pieces, find_barrier, glance, slopes
-from .observation import Reading, call_observe
+from .observation import Observation, Reading, call_observe
 from .term import Goal, Region
 
 REACHED_AT = "reached_at"  # The entry of memory with the time at which `reach` was met, or infinity.
@@ -41,6 +41,7 @@ _PARTS = 8  # Into which a piece of a path is cut, where no formula gives its fa
 # How often: for a barrier that is curved or has corners, and for two that must be put in order.
 _CUTS_FOR_SHAPE, _CUTS_FOR_ORDER = 2, 4
 _IN_PLAY = 1e-3  # The chance of touching a barrier from which its order with another matters.
+_ON_BARRIER = 1e-6  # Of a level's usual size: what rounding leaves of zero.
 
 
 @dataclass
@@ -394,6 +395,20 @@ class _Watcher(Condition[Move]):
         tables |= {} if route.reach else {REACHED_AT: None}
         tables |= {} if route.reach and (toward or route.reach.is_watched) else {_PROGRESS: None}
         return [Hook(begin, [START]), *route.judging(_noted, tables)]
+
+
+def check_off_barrier(route: Route, observation: Observation, y: Tensor) -> None:
+    """Refuse a last exact value, of `y` `(k,)`, that puts every state on the barrier of a float `stay`."""
+    if route.reach or not route.stay or not route.stay.is_watched or not observation.may_be_exact:
+        return
+    noise = observation.noise(len(route.chain.grid.nodes))[-1]
+    is_exact, x = (noise == 0) & observation.is_affine & ~observation.is_scored & ~y.isnan(), observation.pool.states
+    landed = x + (y - observation.g)[:, is_exact] @ torch.linalg.pinv(observation.slope[is_exact]).T
+    if is_exact.any() and (route.stay(landed).abs() < _ON_BARRIER * route.stay(x).abs().median()).all():
+        raise ValueError(
+            "y is exact and lies on the barrier of stay, which no path can touch. For the density of first "
+            "reaching it at that time, pass exits=Exits({'name': barrier}, [time]) in place of both."
+        )
 
 
 def make_route(chain: Chain, reach: Any, stay: Any, toward: Any) -> Route | None:

@@ -36,11 +36,12 @@ from .unknowns import Unknowns, named_unknowns
 DEBUG = __import__("os").environ.get("D")
 _SHIFT, _UNSOUND = 0.1, 0.3  # An estimate's error from the steps, in standard errors: tolerated, and refused.
 # (Monte Carlo error in standard errors, steps of paths that one quadratic may take to reach it).
-_GOALS = (0.04, 2**23), (0.08, 2**26), (0.12, 2**28)
+_GOALS = (0.04, 2**22), (0.08, 2**24), (0.11, 2**28)
 _NOISY = 0.15  # The error at which there is no result.
 _NEAR, _WIDTH = 0.3, 0.5  # In standard errors: where the search ends, and the span of a difference.
 _WELL_KNOWN = 10.0  # The curvature in u from which a boundary is so far that the search may end one sd short.
 _FIRST_EFFORT = 2048  # Paths for one θ.
+_OWN = 100  # Paths for each trial, from which it may have its own.
 _MOST_STEPS, _MOST_ROUNDS, _SEARCHED_HALVINGS = 100, 12, MOST_HALVINGS - 2
 _SHARES = (0.03, 0.2, 0.6, 1.0, 2.0, 6.0)  # Of a step, that are tried together.
 _COARSE = (
@@ -119,7 +120,10 @@ class ExitSearch:
     def each(self, u: Tensor, error: float | None = None) -> Tensor:
         """`(G, 1 + replicates, B)`, with the columns of a jackknife. Paths are allotted for the first of u."""
         process, values = self.process, self.unknowns.split(self.coordinates.theta(u))
-        nodes, generator = Nodes.of(process, values, self.halvings), make_generator(self.seed, u.device)
+        # A lattice's noise has a slope, which a delay would feel. With many paths, sharing them saves nothing.
+        is_shared = self.effort < _OWN * len(self.unknowns.y) or len(process.value_of("delay", values).unique()) == 1
+        nodes = Nodes.of(process, values, self.halvings if is_shared else None)
+        generator = make_generator(self.seed, u.device)
         found = pilot(process, nodes, values, self.halvings, generator)
         counts = allotted(found, nodes.influences(found.values, "sum"), error, self.effort)
         runs = Paths(process, nodes, values, self.halvings, found.reference).log_densities(counts, generator)
@@ -317,9 +321,8 @@ class ExitSearch:
             rungs.append(torch.stack([values[0], jackknife(values)]))
             if DEBUG:
                 print("  h", self.halvings, rungs[-1].flatten(), __import__("time").process_time())
-            if len(rungs) > 1 and (
-                (excess := _excess(rungs)) <= self._tolerance or self.halvings >= MOST_HALVINGS
-            ):
+            # Errors of two orders may cancel between two grids.
+            if len(rungs) > 2 and ((excess := _excess(rungs)) <= self._tolerance or self.halvings >= MOST_HALVINGS):
                 return float(values[0]), math.hypot(rungs[-1][1], excess)
             self.halvings += 1
 

@@ -26,7 +26,7 @@ from .._smc.weights import jackknife, jackknifed, normalised
 from .._training.setup import Problem
 from .nodes import Nodes
 from .paths import REPLICATES, Paths, allotted, pilot
-from .process import Process
+from .process import ROUNDING, Process
 from .simulation import check_defined, sound_halvings, wander
 from .survey import surveyed
 from .trials import INSIDE, Exits
@@ -122,7 +122,7 @@ class ExitBridge(Bridge):
             xs, drawn, ess = _drawn(process, nodes, halvings, shown, num, shares, generator)
         own = nodes.places[0, :, 0]
         ends, is_lapse = nodes.times[0, own], uniform(shape[1:3], shares, generator) >= shares[:, None]
-        is_unknown = is_lapse | ((ways == INSIDE) & (shown[:, None] > ends))[..., None]
+        is_unknown = is_lapse | ((ways == INSIDE) & (shown[:, None] > ends * (1 + ROUNDING)))[..., None]
         reached_at = (ends + process.ts[0]).masked_fill(ways == INSIDE, math.inf)[:, None].expand(-1, num)
         return Samples(
             ts,

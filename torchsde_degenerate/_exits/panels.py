@@ -17,6 +17,7 @@ from .._compile.trees import Grouped
 from .._sde.calls import Call
 
 _NUDGE = 2**-8  # Of a coordinate's unit, for a slope.
+_FELT = 4  # In sds of a step: the furthest exit that it may touch.
 
 
 class Planes(NamedTuple):
@@ -100,16 +101,22 @@ class Panel:
             slopes = normals * torch.where(beyond < gaps, (gaps - beyond) / reach, size)[..., None]
         return Planes(gaps, zeroed(slopes / self.units))
 
-    def noise_across(self, x: Tensor, when: Instant, slopes: Tensor) -> Tensor:
-        """`(N, E)`: the sd that gaps with those `slopes` would gain over the panel, from σ at `x`."""
-        (sigma,) = self.sigma(x, times=when.sde)
-        return ((slopes @ sigma).square().sum(2) * own(self.length, x)).sqrt()
+    def noise_across(self, x: Tensor, when: Instant, planes: Planes) -> Tensor:
+        """`(N, E)`: the sd that each gap gains over the panel.
+
+        σ is taken half way to the exit, so that a gap over its sd is Lamperti's distance to second order.
+        """
+        (sigma,), (gaps, slopes), root = self.sigma(x, times=when.sde), planes, own(self.length, x).sqrt()
+        here = (across := slopes @ sigma).square().sum(2).sqrt()
+        way = zeroed(across @ sigma.mT * (gaps.minimum(_FELT * here * root) / (2 * here * here))[..., None])
+        (sigma,) = self.sigma((x[:, None] - way).flatten(0, 1), times=when.sde)
+        there = (slopes.flatten(0, 1)[:, None] @ sigma).square().sum(2).sqrt().view_as(here)
+        return torch.where(there > 0, there, here) * root
 
     def sides(self, before: Tensor, x: Tensor) -> tuple[Planes, Planes, Tensor]:
         """At both ends of a step. Then the variance of the Brownian bridge that each gap is between them."""
         first, last = self.planes(before, self.begin), self.planes(x, self.end)
-        sds = self.noise_across(before, self.begin, first.slopes), self.noise_across(x, self.end, last.slopes)
-        return first, last, sds[0] * sds[1]
+        return first, last, self.noise_across(before, self.begin, first) * self.noise_across(x, self.end, last)
 
 
 def own(table: Grouped, x: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ from .._smc.protocols import Condition
 from .._smc.resampling import Resampling, resampled
 from .._smc.step import System
 from .guide import Guide
-from .panels import Panel, applied, dot, own
+from .panels import Panel, Planes, applied, dot, own
 
 # Where the guide may be wrong, this share of paths goes unguided up to a random step. That bounds the weights.
 _DEFENSIVE = 0.15
@@ -257,8 +257,8 @@ def _survived(
     staying = torch.where((first.gaps <= 0) | (last.gaps <= 0), 0, staying)
     if is_last:
         gaps = panel.gaps_at(x[:, None], panel.begin)[:, 0] + applied(last.slopes, before - x)
-        sds = [panel.noise_across(*one, last.slopes) for one in ((before, panel.begin), (x, panel.end))]
-        lamperti = torch.where(sds[0] * sds[1] > 0, sds[1] / sds[0], 1).sqrt()
+        sds = panel.noise_across(before, panel.begin, Planes(gaps, last.slopes)), panel.noise_across(x, panel.end, last)
+        lamperti = torch.where(sds[0] * sds[1] > 0, sds[1] / sds[0], 1)
         staying = torch.where(exit_, gaps.clamp_min(0) * lamperti / own(panel.length, x), staying)
     return {"log_potential": staying.prod(1).log()}
 
@@ -271,7 +271,7 @@ def _twist(panel: Panel, guide: Guide | None, exit: Grouped | None, x: Tensor) -
             panel.planes(x, one).of(exit_) for one in (panel.end, panel.last)
         )
         miss, later = last_gap + dot(last_slope, forecast - x), dot(last_slope, applied(C, last_slope))
-        has_noise = panel.noise_across(x, panel.end, slope[:, None])[:, 0] > 0
+        has_noise = panel.noise_across(x, panel.end, Planes(gap[:, None], slope[:, None]))[:, 0] > 0
         distance = torch.where(has_noise, gap / dot(slope, slope).sqrt(), 1)
         total = total + distance.log() - miss * miss / (2 * later)
     return {"twist": total.nan_to_num(-1e6, -1e6, -1e6)}

@@ -23,7 +23,7 @@ from .._conditions.evidence import Evidence
 from .._conditions.labels import entries, is_listed
 from .._conditions.measurement import NOISE, Likelihoods, as_noise
 from .._conditions.observation import Observation, Pool, call_observe
-from .._conditions.route import Route, make_route
+from .._conditions.route import Route, check_off_barrier, make_route
 from .._conditions.rows import check_pairing
 from .._conditions.study import Study, code_owners, read_data
 from .._conditions.subjects import Times, are_own_times, column_labels, read_times
@@ -221,6 +221,8 @@ class Problem:
             y = None if self.y is None and observation is not None else self.data(evidence)[0]
             if y is not None and len(y) > 1 and (not is_series or route is not None):
                 raise ValueError(f"fit tunes to one y; got {len(y)}. Leave y out to serve many.")
+            if route is not None and observation is not None and y is not None:
+                check_off_barrier(route, observation, y[0, -1])
         return Model(
             evidence, Control(chain, None), y, shares=DEFENSIVE, labels=column_labels(self.at, self.y)
         )
