@@ -402,7 +402,10 @@ def check_off_barrier(route: Route, observation: Observation, y: Tensor) -> None
     if route.reach or not route.stay or not route.stay.is_watched or not observation.may_be_exact:
         return
     noise = observation.noise(len(route.chain.grid.nodes))[-1]
-    is_exact, x = (noise == 0) & observation.is_affine & ~observation.is_scored & ~y.isnan(), observation.pool.states
+    is_exact, x = (
+        (noise == 0) & observation.is_affine & ~observation.is_scored & ~y.isnan(),
+        observation.pool.states,
+    )
     landed = x + (y - observation.g)[:, is_exact] @ torch.linalg.pinv(observation.slope[is_exact]).T
     if is_exact.any() and (route.stay(landed).abs() < _ON_BARRIER * route.stay(x).abs().median()).all():
         raise ValueError(

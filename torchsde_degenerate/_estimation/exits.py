@@ -121,7 +121,9 @@ class ExitSearch:
         """`(G, 1 + replicates, B)`, with the columns of a jackknife. Paths are allotted for the first of u."""
         process, values = self.process, self.unknowns.split(self.coordinates.theta(u))
         # A lattice's noise has a slope, which a delay would feel. With many paths, sharing them saves nothing.
-        is_shared = self.effort < _OWN * len(self.unknowns.y) or len(process.value_of("delay", values).unique()) == 1
+        is_shared = (
+            self.effort < _OWN * len(self.unknowns.y) or len(process.value_of("delay", values).unique()) == 1
+        )
         nodes = Nodes.of(process, values, self.halvings if is_shared else None)
         generator = make_generator(self.seed, u.device)
         found = pilot(process, nodes, values, self.halvings, generator)
@@ -322,7 +324,9 @@ class ExitSearch:
             if DEBUG:
                 print("  h", self.halvings, rungs[-1].flatten(), __import__("time").process_time())
             # Errors of two orders may cancel between two grids.
-            if len(rungs) > 2 and ((excess := _excess(rungs)) <= self._tolerance or self.halvings >= MOST_HALVINGS):
+            if len(rungs) > 2 and (
+                (excess := _excess(rungs)) <= self._tolerance or self.halvings >= MOST_HALVINGS
+            ):
                 return float(values[0]), math.hypot(rungs[-1][1], excess)
             self.halvings += 1
 

@@ -26,6 +26,10 @@ class Planes(NamedTuple):
     gaps: Tensor
     slopes: Tensor
 
+    def moved(self, change: Tensor) -> Planes:
+        """After that change of the state."""
+        return Planes(self.gaps + applied(self.slopes, change), self.slopes)
+
     def of(self, exit: Tensor) -> tuple[Tensor, Tensor]:
         """For the one that each lane's row of `exit` marks."""
         return torch.where(exit, self.gaps, 0).sum(1), torch.where(exit[..., None], self.slopes, 0).sum(1)
@@ -45,6 +49,7 @@ class Panel:
     Attributes:
         move: From states, a length and standard noise `(N, size)` to the next states.
         sigma, gaps: σ and the exits' gaps, at states and a time.
+        left: The time from its start to the end of the whole path.
         times: Those of both stages, as a scheme takes them.
         last: The end of the whole path.
         units: `(1, n)`: how far each coordinate moves on its way to an exit.
@@ -55,6 +60,7 @@ class Panel:
     sigma: Call
     gaps: Call
     length: Grouped
+    left: Grouped
     times: Grouped
     begin: Instant
     end: Instant
@@ -116,7 +122,11 @@ class Panel:
     def sides(self, before: Tensor, x: Tensor) -> tuple[Planes, Planes, Tensor]:
         """At both ends of a step. Then the variance of the Brownian bridge that each gap is between them."""
         first, last = self.planes(before, self.begin), self.planes(x, self.end)
-        return first, last, self.noise_across(before, self.begin, first) * self.noise_across(x, self.end, last)
+        return (
+            first,
+            last,
+            self.noise_across(before, self.begin, first) * self.noise_across(x, self.end, last),
+        )
 
 
 def own(table: Grouped, x: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ approach (Durbin, 1985). So the last step lands on the exit, and gets the last g
 That is the inverse Gaussian law where noise acts across the exit, and Rice's formula where none does.
 
 Before that, a Gaussian guide aims at the exit, and the gap is drawn as the length of a Gaussian in three
-dimensions. For a constant drift and σ this is the Bessel bridge, whose weights are all equal. No step decides
+dimensions. For a constant drift and σ this is the Bessel bridge, whose weights are all equal. A push keeps paths off the other exits. No step decides
 between two outcomes, so with common random numbers the weights are smooth in θ.
 """
 
@@ -35,6 +35,8 @@ from .panels import Panel, Planes, applied, dot, own
 # Where the guide may be wrong, this share of paths goes unguided up to a random step. That bounds the weights.
 _DEFENSIVE = 0.15
 _NEWTON_STEPS, _SECANT, _LANDED = 3, 0.5, 0.1  # Of a curved landing. The last two are in sds of its noise.
+_MOST_PUSH = 3.0  # Away from other exits, in sds of a step.
+_FAR = 30.0  # In sds: a gap that is all but sure to be closed.
 _TINY = 1e-300
 
 
@@ -42,20 +44,21 @@ _TINY = 1e-300
 class Passage(Condition):
     """The chain, the condition and the proposal of a `System` with that many `steps`.
 
-    `exit` `(1, groups, E)` marks each group's. Censored groups have none, and need a `guide` only for a series.
+    `exit` `(1, groups, E)` marks each group's, unless they are all censored.
     """
 
     panel: Panel
-    guide: Guide | None
-    exit: Grouped | None
+    guide: Guide
+    exit: Grouped
     series: Sequence[Condition]
     steps: int
+    is_censored: bool
     is_linear: bool
     largest: float
 
     @property
     def dictated(self) -> Collection[int]:
-        return [] if self.exit is None else [self.steps - 1]
+        return [] if self.is_censored else [self.steps - 1]
 
     @property
     def checkpoints(self) -> Collection[int]:
@@ -135,8 +138,8 @@ def _moved(panel: Panel, x: Tensor, noise: Tensor) -> dict[str, Tensor]:
 
 def _steered(
     panel: Panel,
-    guide: Guide | None,
-    exit: Grouped | None,
+    guide: Guide,
+    exit: Grouped,
     hazard: Tensor | None,
     xi: Tensor,
     u: Tensor,
@@ -147,35 +150,47 @@ def _steered(
 
     "variance" is that of the gap to the exit, over this step.
     """
-    zero = torch.zeros_like(x[:, 0])
-    if guide is None:
-        return {"noise": xi, "log_ratio": zero, "variance": zero}
-    mean, B = panel.linearised(x)
+    (mean, B), marks, found = panel.linearised(x), own(exit, x), dict[str, Tensor]()
+    across = applied(B.mT, panel.planes(x, panel.end).of(marks)[1])
     if guide.sites is not None:  # The noise is shift + root ω, where the data to come make ω standard.
         H, F = own(guide.sites, x).split(x.shape[1], 2)
         root = cholesky_pair(identity_like(B) + zeroed(B.mT @ H @ B))[1].mT
         shift = zeroed(applied(root, applied((B @ root).mT, F[..., 0] - applied(H, mean))))
-        plain, mean, B = B, mean + applied(B, shift), B @ root
-    found, omega = {"log_ratio": zero, "variance": zero}, xi
-    if exit is not None:
-        exit_, is_on, chance = own(exit, x), zero == 0, defence[:, 1]
-        if hazard is not None:
-            is_on, chance = (defence[:, 0] > 0) | (u[:, 1] < hazard), chance + (1 - chance) * hazard
-        gap, slope = panel.planes(x, panel.end).of(exit_)
-        omega, log_q = _aimed(
-            panel, guide, exit_, x, mean, B, gap + dot(slope, mean - x), slope, xi, u[:, 0], is_on
-        )
-        if hazard is not None:
-            log_on = chance.log() + log_q
-            log_q = torch.logaddexp(log_on, (1 - chance).clamp_min(0).log())
-            found["defence"] = torch.stack([is_on.to(x), (log_on - log_q).exp()], 1)
-        across = applied((B if guide.sites is None else plain).mT, slope)
-        found |= {"log_ratio": -log_q, "variance": dot(across, across)}
-    if guide.sites is None:
-        return found | {"noise": omega}
-    noise = shift + applied(root, omega)
-    log_ratio = found["log_ratio"] + log_diagonal(root) + (dot(omega, omega) - dot(noise, noise)) / 2
-    return found | {"noise": noise, "log_ratio": log_ratio}
+        mean, B = mean + applied(B, shift), B @ root
+    is_on, chance = torch.ones_like(marks[:, 0]), defence[:, 1]
+    if hazard is not None:
+        is_on, chance = (defence[:, 0] > 0) | (u[:, 1] < hazard), chance + (1 - chance) * hazard
+    noise, log_q = _aimed(panel, guide, marks, x, mean, B, xi, u[:, 0], is_on)
+    if hazard is not None:
+        log_on = chance.log() + log_q
+        log_q = torch.logaddexp(log_on, (1 - chance).clamp_min(0).log())
+        found["defence"] = torch.stack([is_on.to(x), (log_on - log_q).exp()], 1)
+    if guide.sites is not None:
+        omega, noise = noise, shift + applied(root, noise)
+        log_q = log_q - log_diagonal(root) - (dot(omega, omega) - dot(noise, noise)) / 2
+    return found | {"noise": noise, "log_ratio": -log_q, "variance": dot(across, across)}
+
+
+def _avoiding(
+    exit: Tensor, gaps: Tensor, bridges: Tensor, ends: Planes, C: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Roughly, the log chance of staying off the other exits. Then its slopes in the `gaps` and the last state.
+
+    The last state has covariance C, and `ends` are at its mean. The gaps are bridges of those variances.
+    """
+    miss, slope = ends.of(exit)
+    pull = applied(C, slope)
+    shares = zeroed(
+        applied(ends.slopes, pull) / dot(slope, pull)[:, None]
+    )  # Given that it ends on its own exit.
+    means, slopes = ends.gaps - shares * miss[:, None], ends.slopes - shares[..., None] * slope[:, None]
+    sds = ((slopes @ C) * slopes).sum(2).clamp_min(_TINY).sqrt()
+    mills = torch.nn.functional.softplus(-means / sds).clamp_max(_FAR)  # About φ / Φ.
+    rates = 2 * (means + sds * mills).clamp_min(_TINY) / bridges
+    staying = -log_touching(gaps, rates / 2).expm1()
+    values = staying.log() - mills * (1 + mills) / 2, rates * (1 / staying - 1), mills / sds
+    log_chance, by_gap, by_end = (torch.where(exit, 0, zeroed(one)) for one in values)
+    return log_chance.sum(1), by_gap, applied(slopes.mT, by_end)
 
 
 def _aimed(
@@ -185,8 +200,6 @@ def _aimed(
     x: Tensor,
     mean: Tensor,
     B: Tensor,
-    gap: Tensor,
-    slope: Tensor,
     xi: Tensor,
     u: Tensor,
     is_on: Tensor,
@@ -195,14 +208,21 @@ def _aimed(
 
     The next gap is `gap` + αᵀω. The last one is about `miss` + gᵀω, with the variance `later` still to come.
     """
-    (M, C, forecast), (last_gap, last_slope) = guide.forecast(mean), panel.planes(x, panel.last).of(exit)
-    miss, g = (
-        zeroed(last_gap + dot(last_slope, forecast - x)),
-        zeroed(applied(B.mT, applied(M.mT, last_slope))),
-    )
+    (M, C, forecast), here = guide.forecast(mean), panel.planes(x, panel.end)
+    ends, gains = panel.planes(x, panel.last).moved(forecast - x), M @ B
+    (miss, last_slope), (gap, slope) = ends.of(exit), here.moved(mean - x).of(exit)
+    g = zeroed(applied(gains.mT, last_slope))
     later = torch.maximum(zeroed(dot(last_slope, applied(C, last_slope))), 1e-9 * dot(g, g)).clamp_min(_TINY)
-    total = later + dot(g, g)
-    shift = -g * (miss / total)[:, None]
+    total, steps = later + dot(g, g), (panel.noise_across(x, panel.end, here)).square()
+
+    bridges = steps * own(panel.left, x) / own(panel.length, x)
+    _, by_gap, by_end = _avoiding(
+        exit, (here.gaps.square() + steps).sqrt(), bridges, ends, C + gains @ gains.mT
+    )
+    push = zeroed(applied(B.mT, applied(here.slopes.mT, by_gap)) + applied(gains.mT, by_end)).clamp(
+        -_MOST_PUSH, _MOST_PUSH
+    )
+    shift = push - g * (zeroed(miss + dot(g, push)) / total)[:, None]
     spread = xi - g * (dot(g, xi) / (total + total * (later / total).sqrt()))[:, None]
 
     # Under that law, the gap is a + N(0, 1) sds, and noise along `way` moves it alone.
@@ -225,8 +245,8 @@ def _aimed(
 
 def _landed(panel: Panel, exit: Grouped, is_linear: bool, xi: Tensor, x: Tensor) -> dict[str, Tensor]:
     """The noise z along the exit's normal is solved for, and the rest is free."""
-    exit_, (mean, B) = own(exit, x), panel.linearised(x)
-    gap, slope = panel.planes(x, panel.end).of(exit_)
+    marks, (mean, B) = own(exit, x), panel.linearised(x)
+    gap, slope = panel.planes(x, panel.end).of(marks)
     alpha = applied(B.mT, slope)
     rise = dot(alpha, alpha).sqrt()
     normal, z = alpha / rise[:, None], -(gap + dot(slope, mean - x)) / rise
@@ -234,7 +254,7 @@ def _landed(panel: Panel, exit: Grouped, is_linear: bool, xi: Tensor, x: Tensor)
     for _ in range(0 if is_linear else _NEWTON_STEPS):
         tried = z[:, None] + z.new_tensor([-_SECANT, 0, _SECANT])
         moved = panel.moved(x[:, None], free[:, None] + tried[..., None] * normal[:, None])
-        low, middle, high = torch.where(exit_[:, None], panel.gaps_at(moved, panel.end), 0).sum(2).unbind(1)
+        low, middle, high = torch.where(marks[:, None], panel.gaps_at(moved, panel.end), 0).sum(2).unbind(1)
         rise = (high - low) / (2 * _SECANT)
         z = z - (change := middle / rise)
     log_density = -(z * z + math.log(2 * math.pi)) / 2 - rise.log()
@@ -246,32 +266,33 @@ def _landed(panel: Panel, exit: Grouped, is_linear: bool, xi: Tensor, x: Tensor)
 
 
 def _survived(
-    panel: Panel, exit: Grouped | None, is_last: bool, before: Tensor, x: Tensor, variance: Tensor
+    panel: Panel, exit: Grouped, is_last: bool, before: Tensor, x: Tensor, variance: Tensor
 ) -> dict[str, Tensor]:
-    first, last, variances = panel.sides(before, x)
-    if exit is not None:  # The guide's density vanishes on the exit, so the weight must too.
-        variances = torch.where(
-            exit_ := own(exit, x), torch.maximum(variances, variance[:, None] / 2), variances
-        )
+    (first, last, variances), marks = panel.sides(before, x), own(exit, x)
+    # The guide's density vanishes on the exit, so the weight must too.
+    variances = torch.where(marks, torch.maximum(variances, variance[:, None] / 2), variances)
     staying = -log_touching(first.gaps / zeroed(variances).clamp_min(_TINY), last.gaps).expm1()
     staying = torch.where((first.gaps <= 0) | (last.gaps <= 0), 0, staying)
     if is_last:
         gaps = panel.gaps_at(x[:, None], panel.begin)[:, 0] + applied(last.slopes, before - x)
-        sds = panel.noise_across(before, panel.begin, Planes(gaps, last.slopes)), panel.noise_across(x, panel.end, last)
+        sds = (
+            panel.noise_across(before, panel.begin, Planes(gaps, last.slopes)),
+            panel.noise_across(x, panel.end, last),
+        )
         lamperti = torch.where(sds[0] * sds[1] > 0, sds[1] / sds[0], 1)
-        staying = torch.where(exit_, gaps.clamp_min(0) * lamperti / own(panel.length, x), staying)
+        staying = torch.where(marks, gaps.clamp_min(0) * lamperti / own(panel.length, x), staying)
     return {"log_potential": staying.prod(1).log()}
 
 
-def _twist(panel: Panel, guide: Guide | None, exit: Grouped | None, x: Tensor) -> dict[str, Tensor]:
-    total = torch.zeros_like(x[:, 0]) if guide is None else guide.log_later(x)
-    if guide is not None and exit is not None:
-        exit_, (_, C, forecast) = own(exit, x), guide.forecast(x)
-        (gap, slope), (last_gap, last_slope) = (
-            panel.planes(x, one).of(exit_) for one in (panel.end, panel.last)
-        )
-        miss, later = last_gap + dot(last_slope, forecast - x), dot(last_slope, applied(C, last_slope))
-        has_noise = panel.noise_across(x, panel.end, Planes(gap[:, None], slope[:, None]))[:, 0] > 0
-        distance = torch.where(has_noise, gap / dot(slope, slope).sqrt(), 1)
-        total = total + distance.log() - miss * miss / (2 * later)
+def _twist(panel: Panel, guide: Guide, exit: Grouped, x: Tensor) -> dict[str, Tensor]:
+    marks, (_, C, forecast), here = own(exit, x), guide.forecast(x), panel.planes(x, panel.end)
+    ends, steps = (
+        panel.planes(x, panel.last).moved(forecast - x),
+        panel.noise_across(x, panel.end, here).square(),
+    )
+    misses = ends.gaps.square() / (2 * ((ends.slopes @ C) * ends.slopes).sum(2))
+    distances = torch.where(steps > 0, here.gaps / here.slopes.square().sum(2).sqrt(), 1)
+    bridges = steps * (own(panel.left, x) / own(panel.length, x) - 1)
+    total = torch.where(marks, distances.log() - misses, 0).sum(1) + guide.log_later(x)
+    total = total + _avoiding(marks, here.gaps, bridges, ends, C)[0]
     return {"twist": total.nan_to_num(-1e6, -1e6, -1e6)}

@@ -118,11 +118,12 @@ class Paths:
         generator.manual_seed(draw_seed(seeds))
         generator.copies, generator.groups, generator.count = self.copies, len(rows), count
 
-        ways = torch.eye(len(process.exits.where), dtype=torch.bool, device=self.device)[None]
-        exit = None if exits[0] == INSIDE else Grouped(ways, exits.repeat(self.copies).to(self.device))
-        guide = self.guide.select(rows) if exit or self.guide.sites else None
-        tables = process.panels(context, self.edges, rows), guide, exit, self._series(context, rows)
-        passage = Passage(*tables, self.steps, process.is_linear, process.chain.largest)
+        ways = exits.repeat(self.copies).to(self.device)[:, None] == torch.arange(
+            len(process.exits.where), device=self.device
+        )
+        tables = process.panels(context, self.edges, rows), self.guide.select(rows), Grouped(ways[None])
+        kind = self.steps, bool(exits[0] == INSIDE), process.is_linear, process.chain.largest
+        passage = Passage(*tables, self._series(context, rows), *kind)
         x = process.chain.start.within(context).draw(math.prod(shape), generator).double()
         first = Particles(x, torch.zeros_like(x[:, 0]), len(rows), {"defence": x.new_zeros(1, 2)})
         history = [History(range(1, self.steps + 1), (len(x), x.shape[1]), x)] if keeps else []

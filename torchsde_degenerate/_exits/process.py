@@ -141,6 +141,7 @@ class Process:
             call("sde", self._sigma),
             call("exits", self._gaps, *map(id, self.exits.where.values())),
             table(lengths[..., None], True, self.clock),
+            table((edges[-1:] - edges[:-1])[..., None], True, self.clock),
             table(torch.cat(stages, 2), dynamics.reads_time, dynamics.times),
             *map(instant, (edges[:-1], edges[1:], edges[-1:])),
             self.units[None],
