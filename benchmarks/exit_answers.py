@@ -34,6 +34,8 @@ def lattice(drift, sigma, low, high, times, cells=400):
             [np.linspace(low, 0, split * (cells - above) + 1)[:-1], np.linspace(0, high, split * above + 1)]
         )
         left, right, b, a = np.diff(x)[:-1], np.diff(x)[1:], drift(x[1:-1]), sigma(x[1:-1]) ** 2
+        peclet = abs(b) * np.maximum(left, right) / a + 1e-12
+        a = a * peclet / np.tanh(peclet)  # Scharfetter and Gummel's choice, so that no rate is negative.
         down, up = (a - b * right) / (left * (left + right)), (a + b * left) / (right * (left + right))
         rates, modes = linalg.eigh_tridiagonal(-down - up, np.sqrt(up[:-1] * down[1:]))
         scales, start = (

@@ -17,7 +17,8 @@ from torch.distributions import constraints
 
 from .._base.deadline import cause, deadline
 from .._base.random import draw_seed, make_generator
-from .._exits.bridge import MOST_HALVINGS, ExitBridge, check_reached
+from .._exits.bridge import ExitBridge
+from .._exits.likelihood import MOST_HALVINGS, check_reached
 from .._exits.nodes import Nodes
 from .._exits.paths import PANELS, REPLICATES, Paths, allotted, pilot
 from .._exits.survey import surveyed
@@ -29,11 +30,10 @@ from .._smc.weights import jackknife, jackknifed
 from .._training.setup import Problem
 from .coordinates import Coordinates
 from .findings import Findings, masked
-from .newton import FLAT, LEVEL, Quadratic, Undefined, principal_axes, quadratic
+from .newton import FLAT, LEVEL, WIDTH, Quadratic, Undefined, principal_axes, quadratic
 from .result import Estimate, report
 from .unknowns import Unknowns, named_unknowns
 
-DEBUG = __import__("os").environ.get("D")
 _SHIFT, _UNSOUND = 0.1, 0.3  # An estimate's error from the steps, in standard errors: tolerated, and refused.
 # (Monte Carlo error in standard errors, steps of paths that one quadratic may take to reach it).
 _GOALS = (0.04, 2**22), (0.08, 2**24), (0.11, 2**28)
@@ -130,16 +130,6 @@ class ExitSearch:
         counts = allotted(found, nodes.influences(found.values, "sum"), error, self.effort)
         runs = Paths(process, nodes, values, self.halvings, found.reference).log_densities(counts, generator)
         self.bar.update(len(u))
-        if DEBUG == "2":
-            print(
-                "    e",
-                len(u),
-                self.halvings,
-                int(self.effort),
-                len(counts),
-                int(counts.sum() * 8),
-                round(__import__("time").process_time(), 2),
-            )
         return nodes.log_likelihoods(jackknifed(runs))
 
     def defined(self, u: Tensor) -> Tensor:
@@ -200,9 +190,9 @@ class ExitSearch:
 
     def _check_start(self) -> None:
         """Steps may be so long that they make a trial impossible."""
-        while not (values := self.each(self.centre[None])[0].amin(0)).isfinite().all():
+        while not (is_found := self.each(self.centre[None])[0].isfinite().all(0)).all():
             if self.halvings == _SEARCHED_HALVINGS:
-                check_reached(self.process, values, torch.zeros_like(values))
+                check_reached(self.process, is_found, is_found)
             self.halvings += 1
 
     def _halve_if_coarse(self) -> bool:
@@ -256,33 +246,21 @@ class ExitSearch:
             return self._findings(None)
         rungs, is_curved, count = list[Tensor](), False, len(local.u)
         for _ in range(2 * _MOST_ROUNDS):
-            self.seed, work = (
-                draw_seed(self.generator),
-                (1 + count * (2 if is_curved else count + 1)) * self._steps,
-            )
+            self.seed = draw_seed(self.generator)
+            work = (1 + count * (2 if is_curved else count + 1)) * self._steps
             self.effort = min(self.effort, _GOALS[-1][1] / work)
-            fresh = quadratic(
-                self, local.u + local.step * (local.peak_error < 1), local, _WIDTH, 0 if is_curved else 2
-            )
+            # Wide differences have less noise, and narrow ones less bias.
+            width, reach = (_WIDTH, _NEAR) if self.effort * work > _GOALS[0][1] / 2 else (WIDTH, _SHIFT)
+            near = local.u + local.step * (local.peak_error < 1)
+            fresh = quadratic(self, near, local, width, 0 if is_curved else 2)
             # A Hessian that is mostly noise would mislead the next step.
             is_kept = is_curved or fresh.sd_error > _UNSOUND
             self.local = local = replace(fresh, information=local.information) if is_kept else fresh
             noise = max(local.peak_error, 0 if is_curved else min(fresh.sd_error, _UNSOUND))
-            if DEBUG:
-                print(
-                    "  r",
-                    self.halvings,
-                    self.effort,
-                    local.peak_error,
-                    fresh.sd_error,
-                    local.distance,
-                    local.top,
-                    __import__("time").process_time(),
-                )
             wanted = max(min(1.3 * (noise / goal) ** 2, most / work / self.effort) for goal, most in _GOALS)
             if wanted > 2:
                 self.effort *= min(wanted, 8)
-            elif local.distance > 1:
+            elif local.distance > (1 if is_curved or local.is_within_noise else reach):
                 is_curved = False
             else:
                 is_curved = True
@@ -321,8 +299,6 @@ class ExitSearch:
             self.effort, self.seed = min(effort, _GOALS[0][1] / self._steps), draw_seed(self.generator)
             values = self.each(self._u[None], self._tolerance / 4)[0].sum(1, keepdim=True)
             rungs.append(torch.stack([values[0], jackknife(values)]))
-            if DEBUG:
-                print("  h", self.halvings, rungs[-1].flatten(), __import__("time").process_time())
             # Errors of two orders may cancel between two grids.
             if len(rungs) > 2 and (
                 (excess := _excess(rungs)) <= self._tolerance or self.halvings >= MOST_HALVINGS

@@ -67,7 +67,9 @@ class Process:
             self._read(start)
             grid = Grid(self.ts[[0, -1]], None, Steps(SPLITTING, self.span / _FINEST))
             self.chain = Chain.on(grid, problem.sde, start.within(self.context), problem.names)
-        self.dynamics, self.safe = self.chain.dynamics, start.example.flatten(1)
+        # A difference that was first worked out in a trace would end it.
+        self.dynamics = self.chain.dynamics.with_difference(self.chain.dynamics.difference)
+        self.safe = start.example.flatten(1)
         self.clock = self.dynamics.clock
         self.units = torch.where(self.safe == 0, 1, self.safe.abs()).double()
         self._takes_time = [

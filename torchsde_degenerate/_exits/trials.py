@@ -52,7 +52,12 @@ class Exits:
             value = as_tensor(given := getattr(self, name), name)
             if value.numel() != 1 or not 0 <= value < most:
                 raise ValueError(f"{name} must be one number in [0, {most}); got {value.tolist()!s:.80}.")
-            object.__setattr__(self, name, given if isinstance(given, Tensor) else value.double())
+            if isinstance(given, Tensor) and not given.is_leaf:
+                raise ValueError(
+                    f"{name} was computed from a parameter, so it cannot follow it. Make it one."
+                )
+            is_own = isinstance(given, Tensor) and given._base is None  # Then `per_subject` may name it.
+            object.__setattr__(self, name, given if is_own else value.double().clone())
 
 
 class Trials(NamedTuple):

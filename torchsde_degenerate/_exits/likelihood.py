@@ -1,0 +1,94 @@
+"""Each trial's log likelihood, on steps that are halved until their error is small."""
+
+from __future__ import annotations
+
+import warnings
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._ladder.climbing import TOLERANCE
+from .._ladder.extrapolation import extrapolated
+from .._smc.weights import jackknife, jackknifed
+from .nodes import Nodes
+from .paths import REPLICATES, Paths, allotted, pilot
+from .process import Process
+from .trials import INSIDE
+
+MOST_HALVINGS = 7
+_PRECISION, _NOISY = TOLERANCE / 5, 0.25  # The Monte Carlo error of one trial: wanted, and refused.
+_ROUGH = 4  # Times that precision, which does while the steps are too long.
+_MOST_WORK = 2**24  # Steps of paths, for one grid.
+_HUGE = 1e300  # Stands for infinity, so that differences are defined.
+
+
+class Likelihoods(NamedTuple):
+    """`(B,)`: log p, its errors from the paths and from the steps, and the chance that it was no lapse."""
+
+    values: Tensor
+    errors: Tensor
+    grid_errors: Tensor
+    shares: Tensor
+    halvings: int
+
+
+def settled(process: Process, generator: torch.Generator | None) -> Likelihoods:
+    """It takes three grids at least, since two that are far too coarse may agree by chance."""
+    precision, halvings = _ROUGH * _PRECISION, 2
+    rungs = [_measured(process, one, precision, generator) for one in range(halvings)]
+    while True:
+        rungs[halvings:] = [_measured(process, halvings, precision, generator)]
+        values, errors, shares = torch.stack(rungs[-3:], 1)
+        error = extrapolated(values, errors)
+        is_sound = ((error.size - 2 * error.noise < TOLERANCE / 2) & (errors[1:] < _NOISY).all(0)).all()
+        if (values == -_HUGE).all(0).any() or (
+            precision == _PRECISION if is_sound else halvings == MOST_HALVINGS
+        ):
+            break
+        if is_sound:
+            precision = _PRECISION
+            rungs[-2] = _measured(process, halvings - 1, precision, generator)
+        else:
+            halvings += 1
+    check_reached(process, values[-1] > -_HUGE, errors[-1] < _NOISY)
+    if not is_sound and error.size.max() > TOLERANCE:
+        warnings.warn(
+            "The density converges slowly as the steps shrink: a trial's log likelihood may be off by "
+            f"{error.size.max():.2g}. See grid_error.",
+            stacklevel=4,
+        )
+    return Likelihoods(values[-1], errors[-1], error.size, shares[-1], halvings)
+
+
+def _measured(process: Process, halvings: int, precision: float, generator: torch.Generator | None) -> Tensor:
+    """`(3, B)`: log p, its error, and the chance of no lapse. A rough run sizes the one that counts."""
+    nodes = Nodes.of(process, (), halvings)
+    found = pilot(process, nodes, (), halvings, generator)
+    paths = Paths(process, nodes, (), halvings, found.reference)
+    influences, sds = nodes.influences(found.values, "amax").clamp_max(1), found.sds
+    for wanted in _ROUGH * precision, precision:
+        counts = ((sds + sds.median() / 4) * influences / wanted).square() / REPLICATES
+        counts = counts * min(1, _MOST_WORK / (REPLICATES * paths.steps * float(counts.sum()) + 1))
+        runs = paths.log_densities(counts := counts.maximum(allotted(found, influences, None, 0)), generator)
+        sds = torch.fmax((runs[0].var(0) * counts).sqrt().clamp_max(4 * found.sds.max()), found.sds / 4)
+    variants = nodes.log_likelihoods(jackknifed(runs))[0]
+    shares = -(nodes.log_lapse[0] - variants[0]).expm1()
+    return torch.stack([variants[0], jackknife(variants), shares]).nan_to_num(0, _HUGE, -_HUGE)
+
+
+def check_reached(process: Process, is_found: Tensor, is_precise: Tensor) -> None:
+    """Names the first trial that has no path, or else the first whose paths cannot be trusted."""
+    (at, ways, labels), names = process.trials, list(process.exits.where)
+    for row in torch.cat([(~is_found).nonzero(), (~is_precise).nonzero()])[:1, 0].tolist():
+        fate = "was still inside" if ways[row] == INSIDE else f"left by {names[ways[row]]!r}"
+        trial = f"Trial {labels[row]} {fate} at {process.ts[0] + at[row]:.6g}"
+        if is_found[row]:
+            raise RuntimeError(
+                f"{trial}, but the weights of such paths are too uneven to be trusted. If it is far in the "
+                "model's tail, allow for a lapse. Write each exit as about a distance, such as x - 1."
+            )
+        raise ValueError(
+            f"{trial}, but no path was found that does so. Either the noise cannot bring the state there, or "
+            "another exit always comes first. Check the functions in where, or allow for a lapse."
+        )
