@@ -51,6 +51,7 @@ nav:
       - checking.md
       - reporting.md
       - subjects.md
+      - exits.md
       - gradients.md
   - Bridges and rare events:
       - conditioning.md

@@ -23,7 +23,7 @@ def wald(t, v, high, sigma=1.0):
 
 
 def lattice(drift, sigma, low, high, times, cells=400):
-    """For a start at zero: the log densities `(3, times)` of leaving at the bottom and the top, and of staying.
+    """From zero: the log densities `(3, times)` of leaving at the bottom and the top, and of staying.
 
     The generator of a birth and death process is diagonalised. Two spacings are extrapolated.
     """

@@ -40,9 +40,11 @@ def pyddm_fit(data, step, collapses, start=None):
     logging.disable(logging.WARNING)
     ranges = {name: one for name, one in RANGES.items() if collapses or name != "collapse"}
     model = pyddm.gddm(
-        drift=(lambda gain, coherence: gain * coherence) if collapses else "gain",
-        bound=(lambda bound, collapse, t: bound * np.exp(-collapse * t)) if collapses else "bound",
-        nondecision="delay",
+        drift=(lambda gain, coherence: gain * coherence) if collapses else (lambda gain: gain),
+        bound=(lambda bound, collapse, t: bound * np.exp(-collapse * t))
+        if collapses
+        else (lambda bound: bound),
+        nondecision=lambda delay: delay,
         mixture_coef=0.02 * collapses,
         parameters=ranges,
         conditions=["coherence"] * collapses,

@@ -34,6 +34,7 @@ SEEDS = {
     ("static", None): [1, 2],
     ("filter", None): [4, 5],
     ("inputs", None): [0, 10],
+    ("exits", None): [26, 37, 44],
     ("tables", None): [2, 5, 7, 9],
 }
 # Each of these was once wrong or refused.

@@ -225,7 +225,8 @@ class ExitTimes:
             peaks[0],
             (
                 f"{type(model).__name__} {vars(model)}, {self.count} trials in {len(levels)} conditions, "
-                f"{(self.ways < 0).sum()} censored, lapse {self.lapse}, units {self.size:.2g} and {self.pace:.2g}"
+                f"{(self.ways < 0).sum()} censored, lapse {self.lapse}, "
+                f"units {self.size:.2g} and {self.pace:.2g}"
             ),
         )
 
@@ -294,6 +295,6 @@ class ExitTimes:
         right = off <= VALUE_SLACK + grid_error(found) and spread <= ERROR_SLACK and abs(miss) <= slack
         detail = (
             f"a value is off by {off:.3f} se, an se by {spread:.1%}, log p by {miss:+.2f} ± "
-            f"{found.log_likelihood_se:.2f}; got {rounded(values)}, and the best is {rounded(self.best.place)}. "
+            f"{found.log_likelihood_se:.2f}; got {rounded(values)} for {rounded(self.best.place)}. "
         )
         return verdict(found, right, off, detail + " ".join(found.notes))

@@ -132,7 +132,7 @@ def test_a_barrier_on_a_coordinate_with_no_noise():
 
 
 def test_an_early_exit_of_a_coordinate_with_no_noise():
-    """So early, a path that is on the barrier is on its way out for the first time, and Rice's formula holds."""
+    """So early, a path on the barrier is on its way out for the first time, and Rice's formula holds."""
     t = np.array([0.2, 0.3, 0.5])
     sd = np.sqrt(t**3 / 3)
     found = log_p(Linear([[0, 1], [0, 0]], [[0], [1]]), [0, 0], 1, UP, t)

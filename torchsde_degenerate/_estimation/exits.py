@@ -36,7 +36,7 @@ from .unknowns import Unknowns, named_unknowns
 
 _SHIFT, _UNSOUND = 0.1, 0.3  # An estimate's error from the steps, in standard errors: tolerated, and refused.
 # (Monte Carlo error in standard errors, steps of paths that one quadratic may take to reach it).
-_GOALS = (0.04, 2**22), (0.08, 2**24), (0.11, 2**28)
+_GOALS = (0.05, 2**22), (0.08, 2**24), (0.11, 2**28)
 _NOISY = 0.15  # The error at which there is no result.
 _NEAR, _WIDTH = 0.3, 0.5  # In standard errors: where the search ends, and the span of a difference.
 _WELL_KNOWN = 10.0  # The curvature in u from which a boundary is so far that the search may end one sd short.
@@ -44,9 +44,7 @@ _FIRST_EFFORT = 2048  # Paths for one θ.
 _OWN = 100  # Paths for each trial, from which it may have its own.
 _MOST_STEPS, _MOST_ROUNDS, _SEARCHED_HALVINGS = 100, 12, MOST_HALVINGS - 2
 _SHARES = (0.03, 0.2, 0.6, 1.0, 2.0, 6.0)  # Of a step, that are tried together.
-_COARSE = (
-    0.05  # The change of a trial's log likelihood, on average, from which steps are too long to search on.
-)
+_COARSE = 0.05  # The mean change of a trial's log likelihood from which steps are too long to search on.
 _OFFSETS = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0)  # In u, at which each parameter is tried around a peak.
 _INVOLVED = 0.01  # The share of a level direction from which a parameter is part of it.
 
@@ -109,8 +107,8 @@ class ExitSearch:
                 found = self._findings(f"it {cause(interrupt)}. These are the best values so far.")
             except Undefined:
                 found = self._findings(
-                    "the likelihood is zero or undefined right beside these values. If a parameter has a bound "
-                    f"there, give it in constraints. {self.error or ''}".rstrip()
+                    "the likelihood is zero or undefined right beside these values. If a parameter has a "
+                    f"bound there, give it in constraints. {self.error or ''}".rstrip()
                 )
         fit = partial(ExitBridge, self.unknowns.problem_at(found.theta), self.unknowns.exits)
         result = report(self, found, None, 0, fit)  # type: ignore[arg-type]
@@ -118,9 +116,9 @@ class ExitSearch:
         return result
 
     def each(self, u: Tensor, error: float | None = None) -> Tensor:
-        """`(G, 1 + replicates, B)`, with the columns of a jackknife. Paths are allotted for the first of u."""
+        """`(G, 1 + replicates, B)`, as a jackknife's columns. Paths are allotted for the first of u."""
         process, values = self.process, self.unknowns.split(self.coordinates.theta(u))
-        # A lattice's noise has a slope, which a delay would feel. With many paths, sharing them saves nothing.
+        # A lattice's noise has a slope, which a delay would feel. Among many paths, sharing saves little.
         is_shared = (
             self.effort < _OWN * len(self.unknowns.y) or len(process.value_of("delay", values).unique()) == 1
         )
@@ -164,9 +162,8 @@ class ExitSearch:
             if near.peak_error > 1 and near.is_within_noise and self.effort < _FIRST_EFFORT * 4**3:
                 self.effort *= 4
                 continue
-            if near.distance < (_NEAR if near.information[0].diagonal().min() < _WELL_KNOWN else 1) or (
-                near.is_within_noise and near.distance < 1 / _NEAR
-            ):
+            reach = _NEAR if near.information[0].diagonal().min() < _WELL_KNOWN else 1
+            if near.distance < (1 / _NEAR if near.is_within_noise else reach):
                 break
             steps = near.u.new_tensor((0, *_SHARES))[:, None] * near.step
             steps = steps / steps.norm(dim=1, keepdim=True).clamp_min(1)
@@ -222,7 +219,7 @@ class ExitSearch:
         changes = values.new_full((values.shape[1], len(points)), -math.inf)
         changes[:, is_tried] = (values[1:] - values[0]).T
         errors = jackknife(changes).nan_to_num(posinf=0)
-        if (gains := changes[0] - 3 * errors).max() > _NEAR**2:
+        if (gains := changes[0] - 3 * errors).max() > _NEAR**2 + local.distance**2:
             return points[gains.argmax()]
         # Far out, a model may cease to be defined although it stays level.
         is_level = is_weak & (
@@ -280,8 +277,8 @@ class ExitSearch:
             failure = "the likelihood has no smooth peak here. Start again from other values."
         elif max(local.peak_error, local.sd_error) > _NOISY:
             failure = (
-                f"the likelihood is too noisy, even from {self.effort:,.0f} paths. The estimates are uncertain "
-                f"by {local.peak_error:.2g} standard errors, and those by {local.sd_error:.0%}."
+                f"the likelihood is too noisy, even from {self.effort:,.0f} paths. The estimates are "
+                f"uncertain by {local.peak_error:.2g} standard errors, and those by {local.sd_error:.0%}."
             )
         elif shift > _UNSOUND:
             failure = f"the steps may leave an error of {shift:.2g} standard errors, however short they are."
@@ -297,7 +294,7 @@ class ExitSearch:
         )
         while True:
             self.effort, self.seed = min(effort, _GOALS[0][1] / self._steps), draw_seed(self.generator)
-            values = self.each(self._u[None], self._tolerance / 4)[0].sum(1, keepdim=True)
+            values = self.each(self._u[None], self._tolerance / 2)[0].sum(1, keepdim=True)
             rungs.append(torch.stack([values[0], jackknife(values)]))
             # Errors of two orders may cancel between two grids.
             if len(rungs) > 2 and (
@@ -332,7 +329,7 @@ class ExitSearch:
 
 
 def _excess(rungs: list[Tensor]) -> Tensor:
-    """Of values and their Monte Carlo errors on some grids: the last one's error that chance does not explain."""
+    """From values and their noise on some grids: the last one's error that chance does not explain."""
     error = extrapolated(*torch.stack(rungs[-3:], 1))
     return (error.size - 2 * error.noise).clamp_min(0).nan_to_num()
 

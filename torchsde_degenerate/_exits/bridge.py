@@ -28,7 +28,7 @@ from .trials import INSIDE, Exits
 
 
 class ExitBridge(Bridge):
-    """Trials given when and how they left. Nothing is trained, and each call uses the parameters as they are."""
+    """Trials given their exits. Nothing is trained, and each call uses the parameters as they are then."""
 
     def __init__(self, problem: Problem, exits: Exits) -> None:
         self._problem, self._exits, self.losses, self.target = problem, exits, [], None

@@ -1,7 +1,7 @@
 """Where a path is heading, by the SDE made linear around a reference path.
 
 One backward pass gives, for each step, the Gaussian law of the last state given the next one and the data to
-come, and the Gaussian likelihood of those data (Särkkä and García-Fernández, 2021). It only steers.
+come, and the Gaussian likelihood of those data. It only steers.
 """
 
 from __future__ import annotations
@@ -18,7 +18,6 @@ from .._compile.state import State
 from .._compile.trees import Grouped
 from .._conditions.term import Potential
 from .panels import Panel, applied, dot, own
-
 
 Series = tuple[Potential, Tensor]  # A Gaussian one with a row for each step, and whether that row counts.
 

@@ -1,12 +1,13 @@
 """Paths that stay inside until a given time, and then leave by a given exit or are censored.
 
 The density of a first exit is that of lying on the exit then, having stayed inside, times the speed of the
-approach (Durbin, 1985). So the last step lands on the exit, and gets the last gap over its length as a factor.
-That is the inverse Gaussian law where noise acts across the exit, and Rice's formula where none does.
+approach. So the last step lands on the exit, and gets the last gap over its length as a factor. That is the
+inverse Gaussian law where noise acts across the exit, and Rice's formula where none does.
 
 Before that, a Gaussian guide aims at the exit, and the gap is drawn as the length of a Gaussian in three
-dimensions. For a constant drift and σ this is the Bessel bridge, whose weights are all equal. A push keeps paths off the other exits. No step decides
-between two outcomes, so with common random numbers the weights are smooth in θ.
+dimensions. For a constant drift and σ this is the Bessel bridge, whose weights are all equal. A push keeps
+paths off the other exits. No step decides between two outcomes, so with common random numbers the weights are
+smooth in θ.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ from .._smc.step import System
 from .guide import Guide
 from .panels import Panel, Planes, applied, dot, own
 
-# Where the guide may be wrong, this share of paths goes unguided up to a random step. That bounds the weights.
+# Where the guide may be wrong, this share of paths goes unguided up to a random step, to bound the weights.
 _DEFENSIVE = 0.15
 _NEWTON_STEPS, _SECANT, _LANDED = 3, 0.5, 0.1  # Of a curved landing. The last two are in sds of its noise.
 _MOST_PUSH = 3.0  # Away from other exits, in sds of a step.
@@ -109,7 +110,7 @@ class Passage(Condition):
 
 @dataclass
 class Coupled(System):
-    """Its groups are that many `copies`, at nearby θ. They share their ancestors, so differences are smooth."""
+    """Its groups are that many `copies`, at nearby θ. They share ancestors, so differences are smooth."""
 
     copies: int = 1
 
@@ -174,7 +175,7 @@ def _steered(
 def _avoiding(
     exit: Tensor, gaps: Tensor, bridges: Tensor, ends: Planes, C: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Roughly, the log chance of staying off the other exits. Then its slopes in the `gaps` and the last state.
+    """About the log chance of staying off the other exits, and its slopes in the `gaps` and the last state.
 
     The last state has covariance C, and `ends` are at its mean. The gaps are bridges of those variances.
     """

@@ -162,7 +162,7 @@ def pilot(
     generator: torch.Generator | None,
     shown: Tensor | None = None,
 ) -> Pilot:
-    """Short runs at the first θ. A nonlinear model is made linear around each one's mean path for the next."""
+    """Short runs at the first θ. A nonlinear model is made linear around the mean path of the last."""
     every, reference = torch.arange(len(nodes.trials), device="cpu").repeat_interleave(REPLICATES), None
     found, sizes = nodes.times.new_empty(len(every)), torch.full_like(every, _PILOT_PATHS)
     is_linear = process.is_linear and (process.observation is None or process.observation.is_affine.all())
@@ -184,7 +184,7 @@ def pilot(
 
 
 def allotted(found: Pilot, influences: Tensor, error: float | None, effort: float) -> Tensor:
-    """Paths `(J,)` for each replicate, by Neyman's rule: `effort` in all, or enough for a sum with that `error`.
+    """Paths `(J,)` for each replicate, by Neyman's rule: `effort` in all, or fewer if that `error` allows.
 
     So few runs may miss a node's spread, so each is taken to have some of the others'.
     """

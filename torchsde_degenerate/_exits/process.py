@@ -81,7 +81,7 @@ class Process:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """The modes in which the user's code runs. A kernel compiles only once all of that has been traced."""
+        """The modes for the user's code. A kernel compiles only once all of that has been traced."""
         with self._modes():
             panel, x = (
                 self.first_panel(self.within(self.kinds[:1], self.context.by_point.values)),
@@ -262,8 +262,8 @@ class Process:
             found.append(values := call_observe(function, states, f"The exit {name!r}"))
             if values.shape[1] != 1 or not values.is_floating_point():
                 raise ValueError(
-                    f"The exit {name!r} must give one float for each state, as lambda x: x[:, 0] - 1 does; got "
-                    f"{values.shape[1]} of {values.dtype}."
+                    f"The exit {name!r} must give one float for each state, as lambda x: x[:, 0] - 1 does; "
+                    f"got {values.shape[1]} of {values.dtype}."
                 )
         return [-torch.cat(found, 1).double()]
 
@@ -289,6 +289,4 @@ def _check_arguments(problem: Problem, exits: Exits) -> None:
             "With exits, a series needs all of observe, y and at. Without one, pass none of them."
         )
     if hasattr(problem.sde, "check_grid"):
-        raise ValueError(
-            "Exit times have a density only in continuous time, but this SDE is a discrete chain."
-        )
+        raise ValueError("Exit times need continuous time, but this SDE is a discrete chain.")

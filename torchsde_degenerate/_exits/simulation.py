@@ -97,8 +97,8 @@ def some_trials(process: Process, most: int) -> Tensor:
 def check_defined(fates: Fates) -> None:
     if lost := int((fates.exits == LOST).sum()):
         raise ValueError(
-            f"f, g or an exit gave NaN or infinity, or raised an error, on {lost} of {len(fates.exits)} paths "
-            "that were still inside. Clamp what goes into a log or a root."
+            f"f, g or an exit gave NaN or infinity, or raised an error, on {lost} of {len(fates.exits)} "
+            "paths that were still inside. Clamp what goes into a log or a root."
         )
 
 

@@ -52,8 +52,8 @@ def _check_times(process: Process) -> None:
     if len(rows := ((at <= delay) & (exits != INSIDE) & (lapse == 0)).nonzero()):
         row = int(rows[0])
         raise ValueError(
-            f"Trial {labels[row]} left at {start + at[row]:.6g}, which is not after the start plus the delay, "
-            f"{start + delay[row]:.6g}. Give a shorter delay, or a lapse for such trials."
+            f"Trial {labels[row]} left at {start + at[row]:.6g}, which is not after the start plus the "
+            f"delay, {start + delay[row]:.6g}. Give a shorter delay, or a lapse for such trials."
         )
     if not process.at.numel():
         return
@@ -63,8 +63,8 @@ def _check_times(process: Process) -> None:
     gaps = (process.at / at[:, None] - 1).nan_to_num(0, 1).masked_fill(~is_seen, -1)
     if len(rows := ((gaps > ROUNDING).any(1) | ((gaps >= -ROUNDING).sum(1) > 1)).nonzero()):
         raise ValueError(
-            f"Trial {labels[int(rows[0])]} ends at {start + at[int(rows[0])]:.6g}, but its series has a value "
-            "after that, or several then. Drop those, or set them to NaN."
+            f"Trial {labels[int(rows[0])]} ends at {start + at[int(rows[0])]:.6g}, but its series has a "
+            "value after that, or several then. Drop those, or set them to NaN."
         )
 
 
