@@ -25,7 +25,7 @@ GROUPS = {
     "random series": [f"series:{seed}" for seed in range(31_000, 31_012)],
     "endpoints": ["well", "rare-well", "friction", "switch", "fhn", "fhn-rare", "nclar", "sir"],
     "barriers": ["excursion-watched", "survival", "overflow", "barrier", "committor"],
-    "eager": ["lorenz96", "flu in numpy", "fhn-series in numpy", "fhn in numpy"],
+    "eager": ["lorenz96", "flu in numpy", "fhn-series in numpy", "fhn in numpy", "flu in numpy, with t"],
 }
 # The package is imported from that folder, and all else from here.
 _WITHIN = """import sys; sys.path.insert(0, sys.argv[1]); import torchsde_degenerate; del sys.path[0]
@@ -42,10 +42,17 @@ def within(folder, function, *arguments):
 
 def problem(name):
     """The arguments and the keywords of `fit`."""
-    if name.endswith(" in numpy"):
+    if " in numpy" in name:
         (sde, *others), keywords = problem(name.split()[0])
-        drift = sde.f
-        sde.f = lambda t, x: drift(t, torch.from_numpy(np.array(x.detach().numpy())))
+        drift, time = sde.f, torch.zeros(())
+
+        def through_numpy(x):
+            return torch.from_numpy(np.array(x.detach().numpy()))
+
+        def timed_drift(t, x):  # It hands t on, so it must be taken to depend on it.
+            return drift(t, through_numpy(x))
+
+        sde.f = timed_drift if name.endswith("with t") else lambda t, x: drift(time, through_numpy(x))
         return (sde, *others), keywords
     if name in SERIES:
         return (p := SERIES[name]()).model, p.data
@@ -77,12 +84,31 @@ def timed(names):
     return results
 
 
+def steps(names=("flu", "fhn-series"), paths=2**15):
+    """For each: the nanoseconds of one guided step of one path, and how much faster two threads are."""
+    results = []
+    for model, keywords in map(problem, names):
+        bridge, seconds = td.fit(*model, **keywords, seed=0, progress=False), {1: [], 2: []}
+        for threads in (1, 2) * 3:
+            torch.set_num_threads(threads)
+            with clock() as taken:
+                bridge.sample(None, paths, resample=False, times=bridge.ts[-1:])
+            seconds[threads].append(taken.seconds)
+        one, two = map(min, seconds.values())
+        results.append((1e9 * one / (paths * bridge._model.dynamics.K), one / two))
+    return dict(zip(names, results))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("release", help="the folder that holds the earlier torchsde_degenerate")
-    parser.add_argument("groups", nargs="*", default=list(GROUPS), help=f"any of: {', '.join(GROUPS)}")
+    parser.add_argument("groups", nargs="*", default=[*GROUPS, "steps"], help=f"steps, {', '.join(GROUPS)}")
     options = parser.parse_args()
-    for group in options.groups:
+    if "steps" in options.groups:
+        header("Guided step", "ns a path", "Two threads, times as fast", "Release, ns")
+        for (name, own), earlier in zip(within(".", steps).items(), within(options.release, steps).values()):
+            row(name, f"{own[0]:.0f}", f"{own[1]:.2f}", f"{earlier[0]:.0f}")
+    for group in (one for one in options.groups if one != "steps"):
         header(group.capitalize(), "Seconds", "log p", "Release, s", "Its log p", "Ratio")
         names, ratios = GROUPS[group], []
         for name, own, earlier in zip(
