@@ -20,6 +20,7 @@ from .._base.inputs import as_grid, check_count
 from .._base.random import draw_seed, make_generator, systematic
 from .._compile.session import session
 from .._conditions.measurement import Likelihoods
+from .._exits.process import NO_EFFECTS
 from .._exits.trials import Exits
 from .._fitting import fit_problem
 from .._training.setup import Problem, read_y
@@ -83,10 +84,7 @@ def estimate(
     """
     if exits is not None:
         if priors is not None or random_effects:
-            raise ValueError(
-                "exits takes no priors or random_effects. For a parameter that varies between trials, make it "
-                "a coordinate of the state that never moves, with a random start."
-            )
+            raise ValueError(NO_EFFECTS)
         problem = Problem(sde, x0, ts, observe, noise_std, likelihood, y, names, at, method=method)
         problem = replace(problem, per_subject=per_subject, per_datum=per_datum, interventions=interventions)
         return _from_exits(problem, exits, constraints, end_after(max_seconds), seed, progress)

@@ -111,24 +111,31 @@ class Paths:
     ) -> tuple[Tensor, Tensor | None]:
         process, exits, shape = self.process, self.nodes.exits[nodes], (self.copies, len(nodes), count)
         context = process.within(self.nodes.trials[nodes], self.values)
-        rows = (
-            (nodes + self.size * torch.arange(self.copies, device="cpu")[:, None]).flatten().to(self.device)
-        )
+        rows = (nodes + self.size * torch.arange(self.copies, device="cpu")[:, None]).flatten()
+        rows = rows.to(self.device)
         generator = CommonGenerator(self.device)
         generator.manual_seed(draw_seed(seeds))
         generator.copies, generator.groups, generator.count = self.copies, len(rows), count
 
-        ways = exits.repeat(self.copies).to(self.device)[:, None] == torch.arange(
-            len(process.exits.where), device=self.device
+        marks = exits.repeat(self.copies)[None, :, None] == torch.arange(
+            len(process.exits.where), device="cpu"
         )
-        tables = process.panels(context, self.edges, rows), self.guide.select(rows), Grouped(ways[None])
-        kind = self.steps, bool(exits[0] == INSIDE), process.is_linear, process.chain.largest
-        passage = Passage(*tables, self._series(context, rows), *kind)
+        passage: Any = Passage(  # It has no Python steps, so it needs neither `current` nor `law`.
+            process.panels(context, self.edges, rows),
+            self.guide.select(rows),
+            Grouped(marks.to(self.device)),
+            self._series(context, rows),
+            self.steps,
+            bool(exits[0] == INSIDE),
+            process.is_linear,
+            process.chain.largest,
+        )
         x = process.chain.start.within(context).draw(math.prod(shape), generator).double()
         first = Particles(x, torch.zeros_like(x[:, 0]), len(rows), {"defence": x.new_zeros(1, 2)})
         history = [History(range(1, self.steps + 1), (len(x), x.shape[1]), x)] if keeps else []
-        parts: Any = passage, passage, passage, range(self.steps), first, generator, history
-        log_weights = Coupled(*parts, is_hot=True, copies=self.copies).run().log_weights.view(shape)
+        parts = passage, passage, passage, range(self.steps), first, generator, history
+        system = Coupled(*parts, is_hot=True, copies=self.copies)
+        log_weights = system.run().log_weights.view(shape)
         return log_weights, history[0].paths().unflatten(1, shape) if keeps else None
 
     def _series(self, context: Context, rows: Tensor) -> Sequence[Any]:

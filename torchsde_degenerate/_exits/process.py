@@ -24,7 +24,7 @@ from .._compile.trees import Grouped, row_of
 from .._conditions.data import as_series
 from .._conditions.labels import columns, entries
 from .._conditions.observation import Observation, Pool, call_observe
-from .._conditions.study import Study, code_owners
+from .._conditions.study import code_owners
 from .._conditions.subjects import read_per_subject, tied
 from .._sde.calls import Call
 from .._sde.chain import Chain, stage_times
@@ -39,6 +39,10 @@ from .panels import Instant, Panel
 from .trials import Exits, Trials
 
 ROUNDING = 1e-6  # Relative: a datum this near to the end of its trial is at that end.
+NO_EFFECTS = (
+    "exits takes no priors or random_effects. For a parameter that varies between trials, make it a "
+    "coordinate of the state that never moves, with a random start."
+)
 _PROBED = 32  # States and times, on which the user's code is probed.
 _FINEST = 256  # Panels, on whose length the difference for Itô's correction is sized.
 
@@ -55,14 +59,17 @@ class Process:
         units: As a `Panel` has them. A survey sets them.
     """
 
+    context: Context
+    kinds: Tensor
+    at: Tensor
+    y: Tensor
+
     def __init__(self, problem: Problem, exits: Exits) -> None:
         _check_arguments(problem, exits)
         self.problem, self.exits, self.ts = problem, exits, as_grid(problem.ts)
         self.span = float(self.ts[-1] - self.ts[0])
-        with (
-            changed(*problem.pinned),
-            differentiating(),
-        ):  # Any value that the SDE keeps then shows its origin.
+        # The SDE's first call has a graph, so that any value which it keeps shows its origin.
+        with changed(*problem.pinned), differentiating():
             start = Start(problem.x0, problem.sde, context=Context(pinned=problem.pinned))
             self._read(start)
             grid = Grid(self.ts[[0, -1]], None, Steps(SPLITTING, self.span / _FINEST))
@@ -83,10 +90,8 @@ class Process:
     def running(self) -> Iterator[None]:
         """The modes for the user's code. A kernel compiles only once all of that has been traced."""
         with self._modes():
-            panel, x = (
-                self.first_panel(self.within(self.kinds[:1], self.context.by_point.values)),
-                self.safe.double(),
-            )
+            context, x = self.within(self.kinds[:1], self.context.by_point.values), self.safe.double()
+            panel = self.first_panel(context)
             panel.linearised(x)
             panel.sides(x, x)
             yield
@@ -145,7 +150,9 @@ class Process:
             table(lengths[..., None], True, self.clock),
             table((edges[-1:] - edges[:-1])[..., None], True, self.clock),
             table(torch.cat(stages, 2), dynamics.reads_time, dynamics.times),
-            *map(instant, (edges[:-1], edges[1:], edges[-1:])),
+            instant(edges[:-1]),
+            instant(edges[1:]),
+            instant(edges[-1:]),
             self.units[None],
             len(SPLITTING.noise_shares) * dynamics.d,
             self.is_flat,
@@ -158,21 +165,20 @@ class Process:
     def probes(self) -> dict[str, Probe]:
         """For each part of the user's code, a function that runs it on some states."""
         shifts = torch.randn(_PROBED, self.dynamics.n, generator=make_generator(0), device="cpu")
-        x, times = (
-            self.safe + shifts.to(self.clock) * self.units,
-            self.dynamics.times[:: 2 * _FINEST // _PROBED],
-        )
+        x = self.safe + shifts.to(self.clock) * self.units
+        times = self.dynamics.times[:: self.dynamics.K // _PROBED]
         x[0], shown = self.safe[0], times if any(self._takes_time) else times[:1]
 
         def gaps(x: Tensor) -> Tensor:
             return torch.cat([self._gaps(x, time[None])[0] for time in shown], 1)
 
-        return {
+        probes: dict[str, Probe] = {
             "x0": self.chain.start.probe,
             "sde": partial(self.chain.probe, x, times if self.dynamics.reads_time else times[:1]),
             "exits": lambda: [guarded_values(gaps, x, self.safe)],
             "delay": lambda: [self.exits.delay * 1, self.exits.lapse * 1],
-        } | (self.observation.probes(x) if self.observation else {})
+        }
+        return probes | (self.observation.probes(x) if self.observation else {})
 
     def observe(self, pool: Pool) -> None:
         """Reads the series, given trial states."""
@@ -193,8 +199,7 @@ class Process:
         self.owners |= {f"exits.{name}": function for name, function in exits.where.items()}
         given, known = columns(problem.per_subject, "per_subject"), None
         listed = {(title := f"per_subject[{name!r}]"): entries(one, title) for name, one in given.items()}
-        if problem.at is not None:
-            study = Study.read(self.ts, problem.at, problem.y, problem.per_subject, None, None)
+        if (study := problem._study) is not None:
             known, self.y = study.labels, study.y
         self.trials = Trials.read(exits, self.ts, listed, known)
         labels = self.trials.labels
@@ -207,23 +212,21 @@ class Process:
             start.context, subjects=subjects, labels=labels, names=list(rows), by_subject=table
         )
         self.at = self.ts.new_empty(len(labels), 0)
-        if problem.at is not None:
+        if study is not None:
             self.at = (study.at.values - self.ts[0]).expand(len(labels), -1)
             return
-        covariates = [one.reshape(len(labels), -1).cpu().double() for one in table.values]
-        covariates = torch.cat([self.ts.new_zeros(len(labels), 1), *covariates], 1)
+        each = [one.reshape(len(labels), -1).cpu().double() for one in table.values]
+        covariates = torch.cat([self.ts.new_zeros(len(labels), 1), *each], 1)
         kinds = covariates.unique(dim=0, return_inverse=True)[1]
         self.kinds = self.kinds.scatter_reduce(0, kinds, self.kinds, "amin", include_self=False)[kinds]
 
     def _inspect(self) -> None:
         dynamics, x = self.dynamics, self.safe.double().repeat(3, 1)
-        self._dtype = dynamics.like.dtype
-        self._gaps(x, self.clock[:1])
-        with suppress(RuntimeError):  # Its own float32 matrices refuse float64.
-            self._dtype, usual = torch.float64, self._dtype
+        self._dtype, self._skews, self.is_flat = torch.float64, SPLITTING.skews(dynamics), False
+        try:
             self._gaps(x, self.clock[:1])
-            usual = self._dtype
-        self._dtype, self._skews, self.is_flat = usual, SPLITTING.skews(dynamics), False
+        except RuntimeError:  # Its own float32 matrices refuse float64.
+            self._dtype = dynamics.like.dtype
         kinds, places = self.kinds.unique(return_inverse=True)
         panel = self.first_panel(self.within(kinds[:1]))
         panel.gaps_at(x[:, None], panel.begin)
@@ -284,6 +287,8 @@ def _check_arguments(problem: Problem, exits: Exits) -> None:
     for name in "reach", "stay", "toward", "per_datum", "interventions", "method":
         if getattr(problem, name) is not None:
             raise ValueError(f"exits cannot be combined with {name}=. Leave it out.")
+    if problem.effects:
+        raise ValueError(NO_EFFECTS)
     if len({one is None for one in (problem.observe, problem.y, problem.at)}) > 1:
         raise ValueError(
             "With exits, a series needs all of observe, y and at. Without one, pass none of them."
