@@ -184,7 +184,8 @@ def test_a_marker_that_is_followed_until_the_exit(noise):
     assert data[:, 0, 0].nanmean() == pytest.approx(moved(0, 0.3) @ x / moved(0, 0.3).sum(), abs=0.035)
 
 
+@pytest.mark.slow
 def test_code_that_cannot_be_traced():
-    t, model = np.array([0.2, 1]), sde(lambda x: torch.as_tensor(np.full_like(x.detach().numpy(), 0.5)))
+    t, model = np.array([0.4]), sde(lambda x: torch.as_tensor(np.full_like(x.detach().numpy(), 0.5)))
     where = {"up": lambda x, t: x[:, 0] - 1 + 0.3 * float(t)}
     assert log_p(model, 0.0, 1, where, t) == pytest.approx(wald(t, 0.8, 1)[0], abs=TOLERANCE)

@@ -9,6 +9,7 @@ from torch.distributions import Normal
 import torchsde_degenerate as td
 from tests.helpers import SDE, TS, Linear, brownian, fit, log_normal, rng, whole
 from tests.paths.grid import assert_mean, assert_share, log_tail, sampled, solve
+from torchsde_degenerate._conditions.route import Route
 
 QUICK = {"steps": 240}  # The answer must be right whatever the control is worth.
 
@@ -138,6 +139,15 @@ def test_noise_that_does_not_act_across_the_barrier():
     velocities = (torch.randn(19, 200_000, generator=rng()) * 0.05**0.5).cumsum(0)
     hits = (0.05 * velocities.cumsum(0)).amax(0) > 0.8
     sampled(fit(sde, [0, 0], TS, reach=lambda x: x[:, 0] - 0.8, **QUICK), hits.double().mean().log())
+
+
+@pytest.mark.parametrize("row", [[1, 0], [0, 1]], ids=["smooth", "noisy"])
+def test_a_flat_barrier_needs_no_python_between_the_steps(row, monkeypatch):
+    calls, between = [], Route._between
+    monkeypatch.setattr(Route, "_between", lambda *given: calls.append(1) or between(*given))
+    sde = Linear([[0, 1], [0, 0]], [[0], [1]])
+    bridge = fit(sde, [0, 0], TS, reach=lambda x: (x * x.new_tensor(row)).sum(1) - 0.8, steps=10)
+    assert bridge.sample(num_samples=10, generator=rng()).reached_at.max() <= 1 and not calls
 
 
 def test_a_slab_that_one_step_can_leap():

@@ -244,3 +244,11 @@ class Evidence:
             )
             log_area[row] = relation.log_area(plan.units[row].nonzero()[:, 0].tolist())
         return slack, log_area
+
+
+def check_read(context: Context, probes: Mapping[str, Probe]) -> None:
+    if idle := context.unread(probes):
+        raise ValueError(
+            f"per_subject has {idle}, but the model does not read that tensor when it runs. Compute "
+            "whatever depends on it in f, g or observe, and not in __init__."
+        )

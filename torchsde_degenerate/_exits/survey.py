@@ -8,6 +8,7 @@ from torch import Tensor
 from .._base.calculus import zeroed
 from .._base.random import make_generator
 from .._compile.session import session
+from .._conditions.evidence import check_read
 from .._conditions.observation import Pool
 from .._training.setup import Problem
 from .process import ROUNDING, Process
@@ -38,11 +39,7 @@ def surveyed(problem: Problem, exits: Exits) -> Process:
             _check_slopes(process, trials, fates)
         states = torch.cat([fates.starts, fates.seen[:, 0]])
         process.observe(Pool(states := states[states.isfinite().all(1)], len(states)))
-        if process.context.names and (idle := process.context.unread(process.probes())):
-            raise ValueError(
-                f"per_subject has {idle}, but the model does not read that tensor when it runs. Compute "
-                "whatever depends on it in f, g or the exits, and not in __init__."
-            )
+        check_read(process.context, process.probes())
     return process
 
 

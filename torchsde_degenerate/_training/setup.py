@@ -19,7 +19,7 @@ from .._base.naming import keywords
 from .._base.random import draw_seed, seeded
 from .._base.substitution import changed
 from .._conditions.data import as_series, with_error_bars
-from .._conditions.evidence import Evidence
+from .._conditions.evidence import Evidence, check_read
 from .._conditions.labels import entries, is_listed
 from .._conditions.measurement import NOISE, Likelihoods, as_noise
 from .._conditions.observation import Observation, Pool, call_observe
@@ -212,11 +212,8 @@ class Problem:
                         "far-flung ones too. Observe something that the noise affects, or for a rare event "
                         "return a bool."
                     )
-            if chain.context.names and (idle := chain.context.unread(evidence.probes())):
-                raise ValueError(
-                    f"per_subject has {idle}, but the model does not read that tensor when it runs. Compute "
-                    "whatever depends on it in f, g or observe, and not in __init__."
-                )
+            if chain.context.names:
+                check_read(chain.context, evidence.probes())
             check_resolution(chain, pool, observation)
             y = None if self.y is None and observation is not None else self.data(evidence)[0]
             if y is not None and len(y) > 1 and (not is_series or route is not None):
