@@ -101,7 +101,7 @@ def all_coherences(data, seeds, has_baseline):
     )
     for seed, result in enumerate(results):
         row(f"Ours, seed {seed}", *result[:3], *best)
-    for step, start in ((0.005, None), (0.002, best[0]), (0.001, best[0]), (0.0005, best[0])) * has_baseline:
+    for step, start in ((0.005, None), (0.002, best[0]), (0.001, best[0])) * has_baseline:
         row(
             f"PyDDM, step {step}" + ", from ours" * (start is not None),
             *pyddm_fit(data, step, True, start),
