@@ -9,6 +9,7 @@ from ._bridge import Bridge
 from ._compiled import Compiled
 from ._estimation.estimate import estimate
 from ._estimation.result import Estimate
+from ._exits.trials import Exits
 from ._filtering.result import Filtered
 from ._fitting import fit, fit_endpoint_law
 from ._mixin import DegenerateSDEMixin
@@ -46,6 +47,7 @@ __all__ = [
     "DegenerateSDEMixin",
     "DiffusersSDE",
     "Estimate",
+    "Exits",
     "Filtered",
     "ImageSubspace",
     "InpaintingLoss",

@@ -11,6 +11,7 @@ from benchmarks.random_problems.conditions import draw_endpoint, draw_path, draw
 from benchmarks.random_problems.continuous import line_of
 from benchmarks.random_problems.dosing import Dosed, Published
 from benchmarks.random_problems.estimates import Gradient, Maximum, Posterior
+from benchmarks.random_problems.exits import ExitTimes
 from benchmarks.random_problems.grids import Unsuitable
 from benchmarks.random_problems.inputs import Driven
 from benchmarks.random_problems.linear import draw_linear
@@ -118,6 +119,7 @@ _CONTINUOUS = {
     "tables": Tables,
     "doses": lambda rng: Maximum(Dosed(rng)),
     "published": lambda rng: Published(Dosed(rng)),
+    "exits": ExitTimes,
 }
 FAMILIES = {
     **{name: partial(on_grid, name) for name in ("endpoint", "series", "path", "modes")},

@@ -201,7 +201,9 @@ def _places(tensor: Tensor) -> np.ndarray:
     if storage(tensor) == id(tensor) or tensor.is_neg():
         raise Untraceable("it uses a tensor that is sparse, or of a class of its own")
     if tensor.numel() > MOST_NODES:
-        raise Untraceable(f"it computes with a tensor of shape {tuple(tensor.shape)}, which torch does faster")
+        raise Untraceable(
+            f"it computes with a tensor of shape {tuple(tensor.shape)}, which torch does faster"
+        )
     return places(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 

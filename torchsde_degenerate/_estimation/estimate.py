@@ -20,10 +20,13 @@ from .._base.inputs import as_grid, check_count
 from .._base.random import draw_seed, make_generator, systematic
 from .._compile.session import session
 from .._conditions.measurement import Likelihoods
+from .._exits.process import NO_EFFECTS
+from .._exits.trials import Exits
 from .._fitting import fit_problem
 from .._training.setup import Problem, read_y
 from .coordinates import Coordinates, PositiveOrFixed
 from .correlations import correlation_supports
+from .exits import ExitSearch, ExitUnknowns
 from .findings import Findings, unfinished
 from .maximum import maximise
 from .objective import Objective
@@ -42,15 +45,16 @@ def estimate(
     sde: Any,
     x0: Any,
     ts: Any,
-    observe: Callable[[Tensor], Any],
+    observe: Callable[[Tensor], Any] | None = None,
     *,
-    y: Any,
+    y: Any = None,
     at: Any = None,
     noise_std: Any = 0.0,
     likelihood: Likelihoods | None = None,
     per_subject: Mapping[str, Any] | None = None,
     per_datum: Mapping[str, Any] | None = None,
     interventions: Sequence[Any] | None = None,
+    exits: Exits | None = None,
     random_effects: Sequence[str | Sequence[str]] | Mapping[str | tuple[str, ...], Any] = (),
     priors: Mapping[str, Distribution] | None = None,
     constraints: Mapping[str, Constraint] | None = None,
@@ -80,8 +84,14 @@ def estimate(
         num_draws: Of the posterior. Sampling goes on until they are worth about as many independent ones.
         max_seconds: After that long, return the best so far, as on Ctrl-C.
     """
+    if exits is not None:
+        if priors is not None or random_effects:
+            raise ValueError(NO_EFFECTS)
+        problem = Problem(sde, x0, ts, observe, noise_std, likelihood, y, names, at, method=method)
+        problem = replace(problem, per_subject=per_subject, per_datum=per_datum, interventions=interventions)
+        return _from_exits(problem, exits, constraints, end_after(max_seconds), seed, progress)
     if y is None:
-        raise ValueError("estimate needs data: pass y.")
+        raise ValueError("estimate needs data: pass y, or exits.")
     num_draws, end = check_count(num_draws, "num_draws"), end_after(max_seconds)
     with torch.inference_mode(False), torch.no_grad(), session():
         problem = Problem(sde, x0, ts, observe, noise_std, likelihood, y, names, at)
@@ -96,7 +106,8 @@ def estimate(
             unknowns = Unknowns(problem, model, random_effects or None, _supports(priors, constraints))
         with tqdm(desc="Estimating", unit=" likelihoods", disable=not progress) as bar:
             generator = make_generator(seed, torch.device("cpu"))
-            objective = _objective(unknowns, priors, constraints, num_draws, generator, bar)
+            coordinates, priors = _coordinates(unknowns, priors, constraints, num_draws)
+            objective = Objective(unknowns, coordinates, priors, generator, bar)
             with deadline(end):
                 findings, importance = _run(objective, num_draws)
         fitted = partial(fit_problem, unknowns.problem_at(findings.theta), draw_seed(generator), progress)
@@ -109,6 +120,20 @@ def estimate(
     return found
 
 
+def _from_exits(
+    problem: Problem, exits: Exits, constraints: Any, end: float | None, seed: int | None, progress: bool
+) -> Estimate:
+    with torch.inference_mode(False), torch.no_grad(), session():
+        unknowns = ExitUnknowns(problem, exits)
+        coordinates = _coordinates(unknowns, None, constraints, 0)[0]
+        with tqdm(desc="Estimating", unit=" likelihoods", disable=not progress) as bar:
+            search = ExitSearch(unknowns, coordinates, make_generator(seed, torch.device("cpu")), bar)
+            found = search.run(end)
+    for note in found.notes:
+        warnings.warn(note, stacklevel=3)
+    return found
+
+
 def _as_series(problem: Problem) -> Problem:
     """An observation of the end is a series of one, whose guide needs no training."""
     y, is_batch = read_y(set_up(replace(problem, y=None)).evidence, problem.y)
@@ -116,7 +141,7 @@ def _as_series(problem: Problem) -> Problem:
 
 
 def _supports(priors: Any, constraints: Any) -> dict[str, Any]:
-    """Those that the user gave. `_objective` names any fault in them."""
+    """Those that the user gave. `_coordinates` names any fault in them."""
     if not isinstance(priors, Mapping):
         return dict(constraints) if isinstance(constraints, Mapping) else {}
     return {name: support(prior) for name, prior in priors.items() if isinstance(prior, Distribution)}
@@ -136,14 +161,12 @@ def _effects(objective: Objective, findings: Findings, importance: Importance | 
     return objective.surface.effects(thetas, _EFFECT_PATHS // len(thetas), draw_seed(generator))
 
 
-def _objective(
+def _coordinates(
     unknowns: Unknowns,
     priors: Mapping[str, Distribution] | None,
     constraints: Mapping[str, Constraint] | None,
     num_draws: int,
-    generator: torch.Generator,
-    bar: Any,
-) -> Objective:
+) -> tuple[Coordinates, Mapping[str, Distribution] | None]:
     names, parameters = unknowns.names, dict(zip(unknowns.names, unknowns.parameters))
     if len(unknowns.start) > _MOST_UNKNOWNS:
         raise ValueError(
@@ -157,7 +180,7 @@ def _objective(
         if strangers := [name for name in given or () if name not in names]:
             raise ValueError(f"{what} names {strangers}, but the parameters are {names}.")
     supports = {name: _noise_support(parameters[name]) for name in unknowns.positive}
-    supports |= _supports(None, constraints)
+    supports |= unknowns.supports | _supports(None, constraints)
     supports |= correlation_supports(unknowns.matrices, supports)
     if priors is not None:
         if constraints:
@@ -168,10 +191,8 @@ def _objective(
             )
         priors = checked(priors, parameters)
         supports = {name: support(prior) for name, prior in priors.items()}
-    coordinates = Coordinates(
-        parameters, unknowns.start, supports, unknowns.matrices if priors is None else ()
-    )
-    return Objective(unknowns, coordinates, priors, generator, bar)
+    matrices = unknowns.matrices if priors is None else ()
+    return Coordinates(parameters, unknowns.start, supports, matrices), priors
 
 
 def _run(objective: Objective, num_draws: int) -> tuple[Findings, Importance | None]:

@@ -292,10 +292,10 @@ def report(
         _y=y,
         _fit=fit,
         _importance=importance,
-        _subjects=unknowns.model.chain.context.subject_names,
+        _subjects=unknowns.subject_names,
     )
-    is_held = (objective.held.isfinite() & ~objective.is_idle).tolist()
     for matrix in coordinates.matrices if found.converged else ():
+        is_held = (objective.held.isfinite() & ~objective.is_idle).tolist()
         if any(is_held[place - len(findings.theta)] for place in matrix.places):  # They end u, as they do θ.
             found.notes.append(
                 f"The maximum is on the boundary where {', '.join(one.name for one in matrix.pairs)} make a "

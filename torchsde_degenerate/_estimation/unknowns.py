@@ -64,7 +64,7 @@ class Unknowns:
         supports: Mapping[str, Any] | None = None,
     ) -> None:
         probes, owners = model.evidence.probes(), model.owners()
-        named = _named(owners, list(probes.values()))
+        named = named_unknowns(owners, list(probes.values()))
         if random_effects is not None:
             problem = problem.with_effects(random_effects, named, supports)
         if (effects := problem.effects) and len(model.data) < 2:
@@ -94,6 +94,10 @@ class Unknowns:
         self.has_independent_intervals = has_independent_intervals(self.problem, model, self._context)
 
     @property
+    def subject_names(self) -> tuple[str, ...]:
+        return self.model.chain.context.subject_names
+
+    @property
     def num_times(self) -> int:
         """At which anything is observed, over all subjects."""
         return int(self.y.isfinite().any(2).sum())
@@ -103,6 +107,11 @@ class Unknowns:
         """The names of those that are standard deviations."""
         sds = [self.problem.noise_std, *(effect.sd for effect in self.problem.effects)]
         return [name for name, one in zip(self.names, self.parameters) if any(one is sd for sd in sds)]
+
+    @property
+    def supports(self) -> dict[str, Any]:
+        """By name, further constraints that hold unless the user gives others."""
+        return {}
 
     def split(self, theta: Tensor) -> list[Tensor]:
         """`(..., p)` as the parameters, each with those leading axes."""
@@ -136,7 +145,7 @@ class Unknowns:
         return context.at_points(self.split(thetas), subjects, replicates)
 
 
-def _named(owners: Mapping[str, Any], probes: Sequence[Probe]) -> dict[str, Tensor]:
+def named_unknowns(owners: Mapping[str, Any], probes: Sequence[Probe]) -> dict[str, Tensor]:
     """Registered parameters count even if they are never read. Others go by the variable that holds them."""
 
     def outputs() -> list[Tensor]:

@@ -99,9 +99,14 @@ def _switches(chain: Chain, points: Tensor, subjects: int) -> tuple[Tensor, Tens
             times.to(like),
             *inlined.tables(groups.to(like.device), None),
         ]
-        return zeroed(for_lanes(listing, leaves, results, len(times), points.device)[0]).expand(len(times), -1)
+        return zeroed(for_lanes(listing, leaves, results, len(times), points.device)[0]).expand(
+            len(times), -1
+        )
 
-    scanned = points.repeat(subjects), torch.arange(subjects, device=points.device).repeat_interleave(len(points))
+    scanned = (
+        points.repeat(subjects),
+        torch.arange(subjects, device=points.device).repeat_interleave(len(points)),
+    )
     times, whose = points[:0], points[:0].long()
     for _ in range(_MOST_ROUNDS):  # One switch can lie within a brief pulse, and so show its two ends.
         own, theirs = (torch.cat(pair) for pair in zip(scanned, (times, whose)))

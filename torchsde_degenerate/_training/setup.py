@@ -20,12 +20,12 @@ from .._base.substitution import changed, tensors_in
 from .._compile.tracer import storage
 from .._conditions.data import as_series, with_error_bars
 from .._conditions.effects import read_effects
-from .._conditions.evidence import Evidence
+from .._conditions.evidence import Evidence, check_read
 from .._conditions.interventions import FIXED_TIMES, Interventions, read_values
 from .._conditions.labels import entries, is_listed
 from .._conditions.measurement import NOISE, Likelihoods, as_noise
 from .._conditions.observation import Observation, Pool, call_observe
-from .._conditions.route import Route, make_route
+from .._conditions.route import Route, check_off_barrier, make_route
 from .._conditions.rows import check_pairing
 from .._conditions.study import Study, code_owners, read_data, with_events
 from .._conditions.subjects import Times, are_own_times, column_labels, find_tensor, read_times
@@ -232,15 +232,14 @@ class Problem:
                         "far-flung ones too. Observe something that the noise affects, or for a rare event "
                         "return a bool."
                     )
-            if chain.context.names and (idle := chain.context.unread(evidence.probes())):
-                raise ValueError(
-                    f"per_subject has {idle}, but the model does not read that tensor when it runs. Compute "
-                    "whatever depends on it in f, g or observe, and not in __init__."
-                )
+            if chain.context.names:
+                check_read(chain.context, evidence.probes())
             check_resolution(chain, pool, observation)
             y = None if self.y is None and observation is not None else self.data(evidence)[0]
             if y is not None and len(y) > 1 and (not is_series or route is not None):
                 raise ValueError(f"fit tunes to one y; got {len(y)}. Leave y out to serve many.")
+            if route is not None and observation is not None and y is not None:
+                check_off_barrier(route, observation, y[0, -1])
         return Model(
             evidence, Control(chain, None), y, shares=DEFENSIVE, labels=column_labels(self.at, self.y)
         )
