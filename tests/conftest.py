@@ -5,6 +5,7 @@ import torch
 
 matplotlib.use("agg")
 torch.set_num_threads(1)  # The suite runs one process for each core.
+torch.backends.cudnn.allow_tf32 = False  # The tests' own convolutions must have all their digits.
 hypothesis.settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
 

@@ -104,9 +104,8 @@ class Aim:
             Ahead.of(windows), y, rounding, observation.eps, frame, unit, delta, radius, first.shape.is_affine
         )
 
-    def limits(self, like: Tensor) -> Limits:
-        """Of a search, for the rows of `like`."""
-        y, rounding = by_row(self.y, like), by_row(self.rounding, like)
+    def limits(self, y: Tensor, rounding: Tensor) -> Limits:
+        """Of a search for those values."""
         return Limits(self.unit, 8 * rounding, self.eps * y.abs(), self.delta)
 
     def slopes(self, transition: Move, num: int) -> Tensor:
@@ -239,7 +238,7 @@ class Landing:
             lambda rows, a: self._miss(window, line.select(by_row(rows, a)), a),
             partial(_for_kernel, line) if is_traced and may_compile() else None,
             log_prior,
-            self.aim.limits(y),
+            self.aim.limits(y, window.observation.rounding(zeroed(y), window.columns)),
             shape.radius,
             _MANY_STARTS if shape.is_folded or len(self.steps) > 1 else _FEW_STARTS,
             window.chain.dynamics.n * (1 + window.d) + window.size * len(shape.unit),

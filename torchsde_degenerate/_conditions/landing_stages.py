@@ -161,7 +161,8 @@ def _searched(
     aim: Aim, h: Tensor, skew: Step | None, x: Tensor, b: Tensor, sigma: Sigma, seen: Any, search: Search
 ) -> dict[str, Any]:
     line, search = _line(aim, Transition(x, b, sigma, h, skew), seen), _by_search(search)
-    search = _by_lane(search.improved(line.miss, aim.limits(search.a), True))
+    limits = aim.limits(by_row(aim.y, search.a), by_row(aim.rounding, search.a))
+    search = _by_lane(search.improved(line.miss, limits, True))
     return {"search": search, FLAG: search.is_going.any(1)}
 
 

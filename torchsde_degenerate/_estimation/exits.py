@@ -52,15 +52,13 @@ _INVOLVED = 0.01  # The share of a level direction from which a parameter is par
 class ExitUnknowns(Unknowns):
     """`y` holds every number of the data."""
 
-    matrices = ()
-
     def __init__(self, problem: Problem, exits: Exits) -> None:
         self.problem, self.exits, process = problem, exits, surveyed(problem, exits)
         with process.running():
             named = named_unknowns(process.owners, list(process.probes().values()))
             if not named:
                 raise ValueError("There is nothing to estimate. Make each unknown an nn.Parameter.")
-            self.names, self.parameters = list(named), list(named.values())
+            self.names, self.parameters, self.matrices = list(named), list(named.values()), []
             self.start = torch.cat([one.detach().flatten().double().cpu() for one in self.parameters])
             self.process = process.with_unknowns(Table(self.parameters, self.split(self.start[None])))
         series = [] if process.observation is None else [process.y.flatten(1).cpu()]

@@ -163,8 +163,8 @@ class Ladder:
         most = self._allowance * (_MOST_IF_NOISE_JUMPS if self._fastest < 2 else most)
         changes = torch.stack([rung.log_p for rung in self._rungs[-4:]]).diff(dim=0)
         runs_away = len(changes) == 3 and ((changes < 0).all(0) & (changes.diff(dim=0) < 0).all(0)).any()
-        runs_away = runs_away and self._rungs[-1].unresolved <= MOST_UNRESOLVED
-        return bool(runs_away) or most < 2 * self._rungs[-1].model.dynamics.K
+        is_resolved = self._rungs[-1].unresolved <= MOST_UNRESOLVED
+        return bool(runs_away) and is_resolved or most < 2 * self._rungs[-1].model.dynamics.K
 
     def _unsettled(self, ts: Tensor) -> Tensor:
         """The finest rung's error, with a margin, since its rate of convergence may be slowing."""

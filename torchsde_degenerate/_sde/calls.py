@@ -15,7 +15,7 @@ from torch import Tensor
 from .._base.guarding import is_guarded, wants_cause
 from .._base.linalg import by_row, for_rows
 from .._compile.code import Code, Function, inlined
-from .._compile.facts import degrees
+from .._compile.facts import degrees, may_jump
 from .._compile.graph import Listing, Untraceable
 from .._compile.kernels import Spec
 from .._compile.session import may_compile, present
@@ -70,6 +70,14 @@ class Call:
             return max(degrees(self.traceable().listing, [0]))
         except Untraceable:
             return math.inf
+
+    @property
+    def has_threshold(self) -> bool:
+        """Whether it may jump in x, other than at single values."""
+        try:
+            return any(may_jump(self.traceable().listing, [0], ("eq", "ne")))
+        except Untraceable:
+            return True
 
     def traceable(self) -> Inlined:
         session = present()

@@ -28,6 +28,7 @@ CAUTIOUS = Shares(free=0.06, kicked=0.03)
 _EXPLORING = Shares(free=0.4, kicked=0.3)  # In a pilot run that looks for modes which the guide lacks.
 _PILOT_PATHS, _EXPLORING_PATHS, _DECIDING_PATHS = 512, 1024, 2048
 _CHEAP_WORK, _MOST_PATHS = 2**19, 2**14  # Steps of compiled paths that take about 20 ms, and paths in them.
+_MOST_WORK = 2**24  # Steps of compiled paths, for a second opinion that is in doubt.
 _SUSPICIOUS = 1e-4  # The share of a filter's weight far from the guide, from which other modes are sought.
 _MOST_STRAYED = 0.01  # The share of the law that may lie outside the guide's modes.
 # Relative variances of the weights, from which something is done. Caution costs little at the start.
@@ -142,9 +143,14 @@ def _is_linear(model: Model, given: Given) -> bool:
     return all(one.potential.gaussian() and one.potential.reading.observe.degree <= 1 for one in sites)
 
 
+def _work(model: Model) -> int:
+    """The steps that a pilot run takes for each of its paths."""
+    return (model.series_guide.nodes[-1] + 1) * math.isqrt(len(model.data))
+
+
 def _many(model: Model, least: int) -> int:
     """Paths for a run that looks for rare routes. Compiled steps on a short grid allow many."""
-    affordable = _CHEAP_WORK // (model.series_guide.nodes[-1] + 1) * model.dynamics.is_compiled
+    affordable = _CHEAP_WORK // _work(model) * model.dynamics.is_compiled
     return max(least, min(affordable, _MOST_PATHS))
 
 
@@ -154,11 +160,22 @@ def _second_opinion(pilot: Pilot, explorer: Pilot, given: Given, generator: torc
     It owes nothing to the guide. It is tried where paths are cheap, or an intervention can part them.
     """
     model, guide = pilot.model, pilot.model.series_guide
-    paths = _many(model, _EXPLORING_PATHS * (model.chain.change is not None))
+    has_threshold = any(step.change and step.change.has_threshold for _, step in model.chain.kinds())
+    paths = _many(model, _EXPLORING_PATHS * has_threshold)
     if given.landings or paths < _EXPLORING_PATHS or _lacks_a_mode(pilot, explorer):
         return explorer
-    plain = run_pilot(model.steered(guide=guide.muted()), paths, generator, guide)
-    return plain if _lacks_a_mode(pilot, plain) else explorer
+    has_forks = has_threshold or any(model.dynamics.may_jump)
+    while True:
+        plain = run_pilot(model.steered(guide=guide.muted()), paths, generator, guide)
+        if _lacks_a_mode(pilot, plain):
+            return plain
+        # A run that leaves room for a lost route is repeated with more paths, while those are cheap.
+        gaps, sds = plain.log_z - pilot.log_z, (plain.variance + pilot.variance).sqrt()
+        chance = math.sqrt(1 + 2 * math.log(len(gaps)))  # In sds, for the highest of so many series.
+        is_open = (gaps > _HARMLESS_GAP + chance * sds) | (has_forks & (gaps + 2 * sds > 2 * _HARMLESS_GAP))
+        paths *= 4
+        if not is_open.any() or paths * _work(model) > _MOST_WORK * model.dynamics.is_compiled:
+            return explorer
 
 
 def _segments(model: Model) -> tuple[Tensor, Tensor, Tensor]:

@@ -8,7 +8,7 @@ vanishes as the weights become equal. Nothing here needs a derivative.
 from __future__ import annotations
 
 import math
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -60,7 +60,7 @@ class Trace(Observer):
         is_free[[k for k in self.condition.dictated if 0 <= k < len(is_free)]] = False
         is_centred = is_free.clone()
         is_centred[-1] &= proposal.last_potential is None
-        tables = {"projector": control.projector, "reshapes": self.reshapes}
+        tables: dict[str, Any] = {"projector": control.projector, "reshapes": self.reshapes}
         tables |= {"is_free": is_free[:, None], "is_centred": is_centred[:, None]}
         tables |= {} if proposal.reaches and proposal.rests else {"was_reached": None}
         records = {name: getattr(self, name) for name in ("learned", "surprise")} | {
