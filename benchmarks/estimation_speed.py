@@ -1,7 +1,7 @@
 """CPU seconds of `estimate` from poor starts, with its errors, beside a Kalman filter and an earlier release.
 
 make kalman
-python -m benchmarks.estimation_speed --release FOLDER      # from `git worktree add FOLDER 41872c2`
+python -m benchmarks.estimation_speed --release FOLDER      # from `git worktree add FOLDER d5ec741`
 """
 
 import argparse
@@ -41,13 +41,15 @@ ANSWERS = {name: list(answers.values()) for name, (answers, _) in MAXIMA.items()
     "dax": [(0.1025, 0.027), (0.0094, 0.0065), (-0.04, 0.36), (0.1025, 0.026)],
 }
 NAMES = [*STARTS, "flu posterior", "fhn-series posterior", *STUDIES]
+_QUICK = [name for name in NAMES if name not in ("well-series", "dax", "measles", "leverage")]
+_PATIENCE = 40  # Seconds for one estimate.
 _FIRST_SEED, _LIMIT = 500_000, 20  # Of the random estimates, and the CPU seconds that each may take.
 
 
 def estimate(*model, method, **data):
-    """Release 0.2.0 has no `method`, and always takes Euler's step."""
-    data |= {"method": method} if "method" in inspect.signature(td.estimate).parameters else {}
-    return td.estimate(*model, **data, seed=0, progress=False)
+    """Release 0.3.0 has no `max_seconds`."""
+    data |= {"max_seconds": _PATIENCE} if "max_seconds" in inspect.signature(td.estimate).parameters else {}
+    return td.estimate(*model, **data, method=method, seed=0, progress=False)
 
 
 def estimated(name, method):
@@ -98,7 +100,7 @@ def judged(count):
     torch.set_num_threads(1)
     verdicts = []
     for seed in range(_FIRST_SEED, _FIRST_SEED + count):
-        problem = generate("estimate", seed, "euler")
+        problem = generate("estimate", seed, None)
         problem.run = lambda _, study=problem.study: estimate(**study.arguments()[0])
         verdicts.append(judge(problem, seed, _LIMIT))
     return [(one.outcome, one.seconds) for one in verdicts]
@@ -120,8 +122,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", default=NAMES, help=f"any of: {', '.join(NAMES)}")
     parser.add_argument("--release", help="the folder that holds the earlier torchsde_degenerate")
-    parser.add_argument("--compared", nargs="+", default=NAMES[:6], help="the others take it minutes")
-    parser.add_argument("--euler-only", action="store_true")
+    parser.add_argument("--compared", nargs="+", default=_QUICK, help="the others take it over 40 s")
     parser.add_argument("--no-baseline", action="store_true", help="leave out the Kalman filter")
     parser.add_argument("--profiles", action="store_true", help="time profile intervals instead")
     parser.add_argument("--random", type=int, help="time that many random estimates instead, with --release")
@@ -130,25 +131,14 @@ if __name__ == "__main__":
         sys.exit(random_estimates(options.random, options.release))
     if options.profiles:
         sys.exit(profiles(options.names))
-    header(
-        "Problem",
-        "Euler, s",
-        "Errors",
-        "Release, s",
-        "Its errors",
-        "Ratio",
-        "Kalman, s",
-        "Its errors",
-        "Default method, s",
-    )
+    header("Problem", "Seconds", "Release, s", "Euler's chain, s", "Its errors", "Kalman, s", "Its errors")
     for name in options.names:
-        seconds, misses = measure(name, "euler")
-        earlier, default = ["", "", ""], ""
-        if options.release and name in options.compared:
-            before, its_errors = within(options.release, measure, name, "euler")
-            earlier = [f"{before:.1f}", its_errors, f"{before / seconds:.1f}"]
-        if not options.euler_only and name != "redstart":  # Its start is the stationary law of the chain.
+        default, earlier = "", ""
+        if name != "redstart":  # Its start is the stationary law of the chain.
             taken, verdict = measure(name, None)
             default = f"{taken:.1f}" + (f", {verdict}" if verdict == "not converged" else "")
+        if default and options.release and name in options.compared:
+            earlier = f"{within(options.release, measure, name, None)[0]:.1f}"
+        seconds, misses = measure(name, "euler") if name in ANSWERS else (None, "")
         kalman = by_kalman(name) if name in STARTS and not options.no_baseline else ("", "")
-        row(name, f"{seconds:.1f}", misses, *earlier, *kalman, default)
+        row(name, default, earlier, "" if seconds is None else f"{seconds:.1f}", misses, *kalman)

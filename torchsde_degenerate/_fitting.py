@@ -117,7 +117,7 @@ def fit(
         sde, x0, ts, observe, noise_std, likelihood, y, names, at, reach, stay, toward, method=method
     )
     problem = replace(problem, per_subject=per_subject, per_datum=per_datum, interventions=interventions)
-    if random_effects:
+    if random_effects is not None and len(random_effects):
         if not isinstance(random_effects, Mapping) or any(one is None for one in random_effects.values()):
             raise TypeError(
                 "fit takes random_effects with known sizes, as in {'c': sd, ('a', 'b'): covariance}; got "

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.helpers import assert_log_p, brownian, fit, log_normal, whole
+from tests.helpers import assert_log_p, brownian, fit, log_normal, rng, whole
 
 
 @pytest.mark.slow
@@ -13,4 +13,4 @@ def test_a_rare_stay_between_few_data_is_searched_for():
     kernel, mass = (log_normal(x, start, 0.05**0.5).exp() * 0.002 for start in (x[:, None], 0))
     for k in range(2, 81):
         mass = mass @ kernel * (log_normal(x, data[k], 0.2).exp() if k in data else 1)
-    assert_log_p(bridge.sample(None, 4000), mass.sum().log(), least_ess=0.05)
+    assert_log_p(bridge.sample(None, 4000, generator=rng(1)), mass.sum().log(), least_ess=0.05)

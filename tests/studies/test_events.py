@@ -116,6 +116,10 @@ def test_they_are_saved_moved_and_given_for_other_subjects(bridge, tmp_path):
     bridge.save(tmp_path)
     loaded = td.Bridge.load(tmp_path, sde=Relaxing(), observe=state, interventions=add)
     assert log_p(loaded.to(torch.float64)) == pytest.approx(EXACT, abs=0.04)
+    code = {"sde": Relaxing(), "observe": state}
+    td.Bridge.load(tmp_path, **code, interventions=(TIMES, add, {"mg": AMOUNTS}))
+    with pytest.raises(ValueError, match="other times or values"):
+        td.Bridge.load(tmp_path, **code, interventions=(TIMES, add, {"mg": AMOUNTS | {"a": [99]}}))
     exact = kalman([1.2], [2.0], 0.2, doses=[(0.3, 5)])[0]
     for events in ([0.3], {"mg": [5]}), ([0.3], lambda t, x: x + 5):
         assert log_p(loaded, [2.0], at=[1.2], interventions=events) == pytest.approx(exact, abs=0.04)
@@ -143,6 +147,41 @@ def test_they_are_saved_moved_and_given_for_other_subjects(bridge, tmp_path):
 def test_bad_events_are_named(events, message):
     with pytest.raises((ValueError, TypeError), match=message):
         log_p(fit(events))
+
+
+def doses_in(simulated):
+    return simulated[0, :, 0, 0].round().tolist()
+
+
+@pytest.mark.parametrize("names", [["a", "b", "c"], [11, 12, 13]])
+def test_amounts_by_subject_are_not_taken_for_amounts_by_event(names):
+    data = {"at": {name: [1.0] for name in names}, "y": {name: [1.0] for name in names}}
+    with pytest.raises(ValueError, match="labelled with the subjects"):
+        fit(([0, 0.2, 0.3], add, {"mg": pd.Series([1.0, 2, 3], pd.Index(names, name="subject"))}), **data)
+
+
+def test_a_design_keeps_its_arms_apart_and_its_subjects_in_order():
+    data = {"at": {name: [1.0] for name in "abc"}, "y": {name: [1.0] for name in "abc"}, "noise_std": 0.01}
+    amounts = {"mg": {"a": [1], "b": [2], "c": [3]}}
+    bridge = fit(({name: [0] for name in "abc"}, add, amounts), Relaxing(0.0, sigma=0.0), **data)
+    assert doses_in(bridge.simulate(at=[1], interventions=({name: [0] for name in "cab"}, amounts))) == [
+        1,
+        2,
+        3,
+    ]
+    assert doses_in(bridge.simulate(at=[1], interventions=([[0], [0]], {"mg": [[1], [5]]}))) == [1, 5]
+
+
+@pytest.mark.parametrize(
+    ("effects", "message"),
+    [
+        (pd.Series({"level": 0.5}), "random_effects"),
+        ({"level": nn.Parameter(torch.tensor(0.5))}, "cannot follow"),
+    ],
+)
+def test_effects_that_would_be_misread_are_refused(effects, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fit(None, random_effects=effects)
 
 
 def test_values_in_another_order_than_their_times_are_refused():

@@ -54,7 +54,12 @@ def may_jump(listing: Listing, variables: Collection[int], ignoring: Collection[
     for (op, args, *_), moves in zip(listing.lines, depends(listing, variables)):
         args = args[1:] if op == "where" and _is_check(listing, args) else args
         is_nan_test = op in COMPARISONS and args[0] == args[1]
-        found.append(moves and op in _JUMPING and not (is_nan_test or op in ignoring) or any(found[one] for one in args))
+        found.append(
+            moves
+            and op in _JUMPING
+            and not (is_nan_test or op in ignoring)
+            or any(found[one] for one in args)
+        )
     return [found[one] for one in listing.results]
 
 

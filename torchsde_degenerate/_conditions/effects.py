@@ -12,6 +12,7 @@ from torch.distributions import constraints
 
 from .._base.inputs import as_tensor
 from .._base.naming import labels
+from .._base.substitution import tensors_in
 from .._sde.effects import Correlation, Effect
 from .labels import index_of
 
@@ -50,7 +51,7 @@ def read_effects(
 
 def _entries(given: Any) -> list[tuple[Any, Any]]:
     """Each name or list of names, with its value or `None`."""
-    is_listed = hasattr(given, "__iter__") and not isinstance(given, str)
+    is_listed = hasattr(given, "__iter__") and not isinstance(given, str) and not hasattr(given, "iloc")
     keys = list(given) if is_listed else []
     is_sound = all(
         isinstance(key, str)
@@ -61,6 +62,11 @@ def _entries(given: Any) -> list[tuple[Any, Any]]:
         raise ValueError(
             "random_effects must be a list of names, in which an inner list is correlated, or a dict such as "
             f"{{'c': sd, ('a', 'b'): covariance}}; got {given!r:.80}."
+        )
+    if any(one.requires_grad for one in tensors_in(dict(given) if isinstance(given, Mapping) else ())):
+        raise ValueError(
+            "A size in random_effects is a parameter, or is computed from one, but it is copied and cannot "
+            "follow it. Detach it, or let estimate learn it."
         )
     return [(key, given[key] if isinstance(given, Mapping) else None) for key in keys]
 

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._base.inputs import as_data
 from .._base.naming import keywords
 from .._base.substitution import tensors_in
 from .._sde.chain import Change
-from .labels import Entries, Labels, by_subject, columns, index_of, is_listed
+from .labels import Entries, Labels, by_subject, columns, entries, index_of, is_listed, names_of
 from .rows import check_rows
 from .subjects import Times, by_index, read_per_datum
 
@@ -80,13 +81,21 @@ class Interventions(NamedTuple):
         return self
 
 
-def read_values(values: Any, times: Times, given: Any, own: Entries | None = None) -> dict[str, Tensor]:
-    """Tables `(B or 1, I, ...)` for the `times`, which were `given` so, or by subject as `own`."""
-    tables, is_event, labels = {}, ~times.values.isnan(), times.labels or ()
+def read_values(
+    values: Any, times: Times, given: Any, own: Entries | None = None, labels: Labels = ()
+) -> dict[str, Tensor]:
+    """Tables `(B or 1, I, ...)` for the `times`, which were `given` so, or as `own` by subject."""
+    tables, is_event = {}, ~times.values.isnan()
     for key, value in columns(values, EVENTS).items() if is_event.any() else ():
         name = f"{EVENTS}[{key!r}]"
         if own is not None and not is_listed(value) and not is_listed(given):  # Two columns of one table.
             value = by_index(value, name) if index_of(value) else value
+        index = index_of(value) if own is None and len(labels) > 1 else None
+        if index and not index.is_count and set(index.labels) == set(names_of(labels)):
+            raise ValueError(
+                f"{name} is labelled with the subjects, but all share the times of the events, so it needs "
+                "one row for each of those. Give the times by subject too, or put this in per_subject."
+            )
         table = read_per_datum(value, times, name)
         pairs = [(given, value)] if own is None else _by_subject(own, value, labels, name)
         for row, (when, what) in enumerate(pairs):
@@ -97,6 +106,26 @@ def read_values(values: Any, times: Times, given: Any, own: Entries | None = Non
             is_event.view(*is_event.shape, *[1] * (table.ndim - 2)), table, table[is_event][0]
         )
     return tables
+
+
+def all_numbers(value: Any, name: str) -> Tensor:
+    """The finite ones in times or values of any form."""
+    parts = entries(value, name).parts if is_listed(value) else [value]
+    numbers = torch.cat([as_data(one, name).flatten().double().cpu() for one in parts])
+    return numbers[numbers.isfinite()]
+
+
+def check_as_saved(given: Interventions, times: Tensor, values: Mapping[str, Tensor]) -> None:
+    """A loaded model keeps its own events, so others must not pass for them."""
+    own = columns(given.values, EVENTS)
+    pairs = [(given.times, times), *((own[name], values[name]) for name in own if name in values)]
+    for value, saved in pairs:
+        new, old = all_numbers(value, EVENTS).unique(), saved[saved.isfinite()].double().cpu().unique()
+        if new.shape != old.shape or not new.allclose(old, 1e-4, 1e-6):
+            raise ValueError(
+                "These interventions have other times or values than the model was saved with. Pass change "
+                "alone to load, and give other doses to simulate or sample."
+            )
 
 
 def _by_subject(times: Entries, value: Any, labels: Labels, name: str) -> list[tuple[Any, Any]]:

@@ -145,7 +145,7 @@ class Study:
             tables if tables or per_datum is not None else None,
             None
             if when is None or isinstance(interventions, Times)
-            else read_values(acts.values, when, interventions, events),
+            else read_values(acts.values, when, interventions, events, labels or ()),
         )
 
     def context(self, base: Context, owners: Mapping[str, Any], like: Tensor) -> Context:

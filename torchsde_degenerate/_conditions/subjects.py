@@ -105,7 +105,8 @@ def event_entries(times: Any, labels: Labels | None) -> Entries | None:
     """The times of interventions by subject, or `None` if all share them. An index may say whose each is."""
     name = "interventions"
     if labels is None:
-        return entries(times, name) if are_own_times(times, None) else None
+        is_nested = isinstance(times, list | tuple) and len(times) > 1 and is_listed(times)
+        return entries(times, name) if is_nested or are_own_times(times, None) else None
     index = index_of(times)
     if index is None or not index.labels or are_own_times(times, None):
         is_shared = not is_listed(times) or (len(labels) == 1 and not are_own_times(times, 1))

@@ -116,6 +116,8 @@ class Coordinates:
                 raise ValueError(
                     f"{name} starts at {value.tolist()!s:.80}, which is not strictly inside "
                     f"{supports[name]}. Start it inside."
+                    + " Give random_effects a covariance to start from."
+                    * name.startswith("corr(")
                 )
         self.is_free = _joined(
             [start.new_full(one.free_shape, one.transform is None, dtype=torch.bool) for one in self.blocks]

@@ -84,8 +84,9 @@ def estimate(
         num_draws: Of the posterior. Sampling goes on until they are worth about as many independent ones.
         max_seconds: After that long, return the best so far, as on Ctrl-C.
     """
+    has_effects = random_effects is not None and len(random_effects) > 0
     if exits is not None:
-        if priors is not None or random_effects:
+        if priors is not None or has_effects:
             raise ValueError(NO_EFFECTS)
         problem = Problem(sde, x0, ts, observe, noise_std, likelihood, y, names, at, method=method)
         problem = replace(problem, per_subject=per_subject, per_datum=per_datum, interventions=interventions)
@@ -103,7 +104,9 @@ def estimate(
             replace(problem, method="euler").chain()
         model = set_up(problem)
         with model.running():
-            unknowns = Unknowns(problem, model, random_effects or None, _supports(priors, constraints))
+            unknowns = Unknowns(
+                problem, model, random_effects if has_effects else None, _supports(priors, constraints)
+            )
         with tqdm(desc="Estimating", unit=" likelihoods", disable=not progress) as bar:
             generator = make_generator(seed, torch.device("cpu"))
             coordinates, priors = _coordinates(unknowns, priors, constraints, num_draws)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from .._conditions.audit import EarlySteps
 from .._conditions.evidence import Evidence
+from .._conditions.interventions import Interventions, check_as_saved
 from .._conditions.observation import Observation, Pool
 from .._conditions.route import make_route
 from .._proposals.control import Control
@@ -94,8 +95,11 @@ def read(
         }
         if config.get("format", 1) < 3:
             config, tensors = from_format_2(config, tensors)
-        code = {**code, "interventions": _change(code.get("interventions"))}
-        chain = _chain(config, tensors, code, pinned)
+        given = code.get("interventions")  # Their times were saved, so the function alone will do.
+        acts = Interventions(*given) if isinstance(given, tuple | list) else Interventions(change=given)
+        chain = _chain(config, tensors, code := {**code, "interventions": acts.change}, pinned)
+        if acts.times is not None and chain.grid.interventions is not None:
+            check_as_saved(acts, chain.grid.interventions, chain.context.by_event)
         if "format" not in config:
             config, tensors = from_format_1(config, tensors, chain)
         model = _unpack(config, tensors, code, chain)
@@ -181,11 +185,6 @@ def _pack(model: Model) -> tuple[dict[str, Any], Tensors]:
     if model.refiner is not None:
         tensors |= {f"refiner.{key}": value for key, value in model.refiner.state_dict().items()}
     return config, tensors
-
-
-def _change(interventions: Any) -> Any:
-    """Their times were saved, so the function alone will do."""
-    return interventions[1] if isinstance(interventions, tuple | list) else interventions
 
 
 def _chain(

@@ -89,7 +89,9 @@ class Dynamics:
     def _adapt(self, x: Tensor, noise_size: int | None) -> None:
         """To what `sdeint` allows: a layer that takes only float32 times, and a force that is a gradient."""
         plain = self.methods
-        autograd: dict[str, Callable[..., Any]] = {name: partial(_with_autograd, one) for name, one in plain.items()}
+        autograd: dict[str, Callable[..., Any]] = {
+            name: partial(_with_autograd, one) for name, one in plain.items()
+        }
         ways = [(one, times) for one in (plain, autograd) for times in (self.times, self.times.to(x.dtype))]
         for self.methods, self.times in ways[:-1]:
             with suppress(RuntimeError):

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .._base.inputs import as_data, as_grid
+from .._base.inputs import as_grid
 from .._base.limits import paths_within_budget
 from .._base.random import make_generator, systematic
 from .._conditions.evidence import Evidence
-from .._conditions.interventions import EVENTS, Interventions
-from .._conditions.labels import columns, entries, is_listed
+from .._conditions.interventions import EVENTS, Interventions, all_numbers
+from .._conditions.labels import columns, entries, is_listed, names_of
 from .._conditions.measurement import NOISE
 from .._conditions.observation import Observation
 from .._conditions.study import Study
@@ -149,8 +149,10 @@ def restudied(
     has_old_data = y is None and not is_design
     are_same = at is None and (has_old_data or per_subject is None or len(old.at) > 1 or keeps_times)
     known = base.labels if (are_same or keeps_subjects) and base.size > 1 else None
-    if keeps_subjects and not (base.names or keeps_times) and acts.times is not None and at is not None:
-        known = None if is_listed(acts.times) else known  # Nothing ties the design to the old subjects.
+    is_untied = keeps_subjects and not (base.names or keeps_times) and at is not None
+    if is_untied and known and is_listed(acts.times):  # Only their names tie it to the old subjects.
+        keys = entries(acts.times, EVENTS).keys
+        known = known if keys and set(keys.labels) == set(names_of(known)) else None
     if at is not None and len(old.at) > 1 and isinstance(at, list | tuple) and is_listed(at):
         known = range(len(at))  # Even if each has one time.
     if interventions is None and old.interventions is not None:
@@ -184,9 +186,7 @@ def _latest(times: Any, name: str) -> float:
     """Of times in any of their forms."""
     if times is None or isinstance(times, Times):
         return -math.inf
-    parts = entries(times, name).parts if is_listed(times) else [times]
-    values = torch.cat([as_data(one, name).flatten().double().cpu() for one in parts])
-    return max(values[values.isfinite()].tolist(), default=-math.inf)
+    return max(all_numbers(times, name).tolist(), default=-math.inf)
 
 
 def _on(chain: Chain, evidence: Evidence) -> Evidence:

@@ -39,7 +39,8 @@ _LIKELY_OF = 512  # Trial conditions, among which y must be no outlier.
 _TYPICAL = 4  # Trial conditions that stand for all, when the steps are chosen.
 _KEPT = 0.7  # The share of its ESS that a control must keep on another grid.
 _WHOLE_PATHS = 0.1  # The ESS of a series without resampling, from which whole paths can be learned from.
-_MOST_COST = 200.0  # The relative variance of a weight, up to which more compiled paths beat a network.
+# The relative variance of a weight up to which more compiled paths beat a network: with a guide, and without.
+_MOST_COST, _MOST_UNGUIDED_COST = 50.0, 200.0
 _RARE_ROUTE = 0.03  # The share of that which a route leaves, below which it must be searched for.
 
 
@@ -256,4 +257,7 @@ class Schedule:
 
 
 def _needs_network(part: Part) -> bool:
-    return part.has_poor_guide and (part.cost > _MOST_COST or not part.model.dynamics.is_compiled)
+    if not part.has_poor_guide:
+        return False
+    most = _MOST_UNGUIDED_COST if part.model.series_guide.is_muted else _MOST_COST
+    return part.cost > most or not part.model.dynamics.is_compiled

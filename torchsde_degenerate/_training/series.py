@@ -239,7 +239,8 @@ def _safest(pilot: Pilot, explorer: Pilot, generator: torch.Generator) -> Pilot:
     if _lacks_a_mode(pilot, explorer) or _lacks_a_mode(pilot, unguided):
         guided = run_pilot(replace(model, shares=_EXPLORING), paths, generator)
         is_lost = (unguided.log_z < torch.maximum(guided.log_z, explorer.log_z) - _LOST).any()
-        is_lost |= unguided.cost > _DEARER * guided.cost and not _lacks_a_mode(guided, unguided)
+        is_blind = (guided.strayed < _MOST_STRAYED).all() and _lacks_a_mode(guided, unguided)
+        is_lost |= unguided.cost > _DEARER * guided.cost and not (is_blind or _deficit(guided, unguided))
         return guided if is_lost or _deficit(unguided, guided) else unguided
     guided = run_pilot(replace(model, shares=CAUTIOUS), paths, generator)
     return min(guided, unguided, key=lambda one: one.cost + _DECIDING_PATHS * _deficit(one, guided))
