@@ -105,9 +105,9 @@ if __name__ == "__main__":
     parser.add_argument("groups", nargs="*", default=[*GROUPS, "steps"], help=f"steps, {', '.join(GROUPS)}")
     options = parser.parse_args()
     if "steps" in options.groups:
-        header("Guided step", "ns a path", "Two threads, times as fast", "Release, ns")
-        for (name, own), earlier in zip(within(".", steps).items(), within(options.release, steps).values()):
-            row(name, f"{own[0]:.0f}", f"{own[1]:.2f}", f"{earlier[0]:.0f}")
+        header("Guided step", "ns a path", "Two threads, times as fast")
+        for name, (nanoseconds, gain) in within(".", steps).items():
+            row(name, f"{nanoseconds:.0f}", f"{gain:.2f}")
     for group in (one for one in options.groups if one != "steps"):
         header(group.capitalize(), "Seconds", "log p", "Release, s", "Its log p", "Ratio")
         names, ratios = GROUPS[group], []

@@ -182,6 +182,18 @@ def test_a_barrier_that_is_thinner_than_the_steps(at):
         assert_log_p(fit(sde, -1.0, [0, 4], whole, at=at, y=[1.5], noise_std=0.5), -3.815, 1000)
 
 
+@pytest.mark.parametrize("faint", [0.0, 1e-6])
+def test_a_smooth_drift_on_a_coordinate_with_next_to_no_noise_is_no_thin_feature(faint):
+    """The datum is of the other coordinate, which is Brownian motion."""
+    sde = SDE(
+        lambda t, x: torch.stack([1 - x[:, 1].cos(), 0 * x[:, 1]], 1),
+        lambda t, x: x.new_tensor([faint, 1]).expand_as(x),
+    )
+    bridge = fit(sde, [0.0, 0.0], [0, 1], lambda x: x[:, 1], at=[1], y=[0.5], noise_std=1.0)
+    assert_log_p(bridge, log_normal(0.5, 0, math.sqrt(2)))
+    assert bridge._model.dynamics.K <= 256
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The answers converge slowly")
 def test_noise_that_stops_gets_no_credit_for_second_order():

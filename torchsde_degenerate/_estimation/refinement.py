@@ -124,6 +124,8 @@ def _gap(objective: Objective, u: Tensor) -> Tensor:
 def resumed(objective: Objective, earlier: Summit) -> Summit | None:
     """The `earlier` peak on shorter steps, if little has changed. It then takes few paths, or none."""
     local, correction, _, width = earlier
+    if local.sd_error > 4 * PRECISION:  # Long steps can make curvature noisy. It must not be carried on.
+        return None
     summit = None
     with suppress(Undefined):
         if correction is None:

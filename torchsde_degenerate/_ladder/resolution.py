@@ -20,7 +20,7 @@ from .._sde.noise import Sigma
 
 MOST_UNRESOLVED = 0.05  # Steps of an average path.
 _BENT = 0.5  # In sds of a step's noise. It is also the ratio of σ that makes a layer.
-# What stands in for that in a coordinate with no noise: shares of the paths' sd, and of the step's drift.
+# What stands in for that where there is next to no noise: shares of the paths' sd, and of the step's drift.
 _SPREAD, _DRIFTS = 0.02, 8.0
 _WITNESSES = 3  # States of an ordinary weight that must show it.
 
@@ -33,7 +33,9 @@ def unresolved_steps(chain: Chain, nodes: Sequence[int], xs: Tensor, weights: Te
     if max(chain.dynamics.degrees()) < math.inf:
         return 0.0
     shares, generator, hits = chain.grid.steps.scheme.drift_shares, torch.Generator().manual_seed(0), []
-    for k, x in zip(nodes, xs.double()):
+    xs = xs.double()
+    spread = (weights[:, None] @ (xs - weights[:, None] @ xs).square()).sqrt().amax(0)
+    for k, x in zip(nodes, xs):
         # An intervention is no part of the drift, so a later panel stands in for its own.
         if (
             k := next((j for j in range(k, chain.dynamics.K, len(shares)) if not chain.is_changed[j]), -1)
@@ -46,8 +48,7 @@ def unresolved_steps(chain: Chain, nodes: Sequence[int], xs: Tensor, weights: Te
         b, sigma = chain.at(k, beside.flatten(0, 1))
         middle, end = (b.view_as(beside) * step.h).chunk(2, 1)
         unit = (weights[:, None] @ zeroed(noise).square()).sqrt()
-        spread = (weights[:, None] @ (x - weights[:, None] @ x).square()).sqrt()
-        allowed = _BENT * shares[0] * unit.maximum(noise.abs())
+        allowed = _BENT * shares[0] * unit.maximum(noise.abs()).maximum(_SPREAD * spread / 2)
         allowed = torch.where(unit > 0, allowed, _SPREAD * spread + _DRIFTS * drift.abs())
         rounding = 100 * torch.finfo(chain.dynamics.like.dtype).eps * x.abs()
         is_bent = (drift - 2 * middle + end).abs() > allowed + rounding
