@@ -30,11 +30,13 @@ from .._smc.weights import jackknife, jackknifed
 from .._training.setup import Problem
 from .coordinates import Coordinates
 from .findings import Findings, masked
+from .halving import UNSOUND
+from .maximum import INVOLVED
 from .newton import FLAT, LEVEL, WIDTH, Quadratic, Undefined, principal_axes, quadratic
+from .refinement import SHIFT
 from .result import Estimate, report
 from .unknowns import Unknowns, named_unknowns
 
-_SHIFT, _UNSOUND = 0.1, 0.3  # An estimate's error from the steps, in standard errors: tolerated, and refused.
 # (Monte Carlo error in standard errors, steps of paths that one quadratic may take to reach it).
 _GOALS = (0.05, 2**22), (0.08, 2**24), (0.11, 2**28)
 _NOISY = 0.15  # The error at which there is no result.
@@ -46,7 +48,6 @@ _MOST_STEPS, _MOST_ROUNDS, _SEARCHED_HALVINGS = 100, 12, MOST_HALVINGS - 2
 _SHARES = (0.03, 0.2, 0.6, 1.0, 2.0, 6.0)  # Of a step, that are tried together.
 _COARSE = 0.05  # The mean change of a trial's log likelihood from which steps are too long to search on.
 _OFFSETS = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0)  # In u, at which each parameter is tried around a peak.
-_INVOLVED = 0.01  # The share of a level direction from which a parameter is part of it.
 
 
 class ExitUnknowns(Unknowns):
@@ -234,7 +235,7 @@ class ExitSearch:
         axes = principal_axes(free @ information @ free.T, 1.0)[1] @ free
         axes = axes / axes.norm(dim=1, keepdim=True)
         # One parameter alone has just been tried. Its scores also vanish at a point of symmetry.
-        is_ridge = ((axes @ information * axes).sum(1) < FLAT) & (axes.abs().amax(1) < 1 - _INVOLVED)
+        is_ridge = ((axes @ information * axes).sum(1) < FLAT) & (axes.abs().amax(1) < 1 - INVOLVED)
         self.level, self.centre, self.basis = torch.cat([self.level, axes[is_ridge]]), u, axes[~is_ridge]
         resolution, basis = 1 / (self.basis / local.resolution).norm(dim=1), self.basis
         turned = local.gradient @ basis.T, basis @ local.information @ basis.T
@@ -251,13 +252,13 @@ class ExitSearch:
             work = (1 + count * (2 if is_curved else count + 1)) * self._steps
             self.effort = min(self.effort, _GOALS[-1][1] / work)
             # Wide differences have less noise, and narrow ones less bias.
-            width, reach = (_WIDTH, _NEAR) if self.effort * work > _GOALS[0][1] / 2 else (WIDTH, _SHIFT)
+            width, reach = (_WIDTH, _NEAR) if self.effort * work > _GOALS[0][1] / 2 else (WIDTH, SHIFT)
             near = local.u + local.step * (local.peak_error < 1)
             fresh = quadratic(self, near, local, width, 0 if is_curved else 2)
             # A Hessian that is mostly noise would mislead the next step.
-            is_kept = is_curved or fresh.sd_error > _UNSOUND
+            is_kept = is_curved or fresh.sd_error > UNSOUND
             self.local = local = replace(fresh, information=local.information) if is_kept else fresh
-            noise = max(local.peak_error, 0 if is_curved else min(fresh.sd_error, _UNSOUND))
+            noise = max(local.peak_error, 0 if is_curved else min(fresh.sd_error, UNSOUND))
             wanted = max(min(1.3 * (noise / goal) ** 2, most / work / self.effort) for goal, most in _GOALS)
             if wanted > 2:
                 self.effort *= min(wanted, 8)
@@ -270,7 +271,7 @@ class ExitSearch:
                 )
                 if len(rungs) > 1:
                     shift = float((_excess(rungs) / local.covariance.diagonal().sqrt()).max())
-                    if shift <= _SHIFT or self.halvings == MOST_HALVINGS:
+                    if shift <= SHIFT or self.halvings == MOST_HALVINGS:
                         return self._judged(local, shift)
                 self.halvings = min(self.halvings + 1, MOST_HALVINGS)
         return self._findings("it has not come to rest. Start again from these values.")
@@ -284,7 +285,7 @@ class ExitSearch:
                 f"the likelihood is too noisy, even from {self.effort:,.0f} paths. The estimates are "
                 f"uncertain by {local.peak_error:.2g} standard errors, and those by {local.sd_error:.0%}."
             )
-        elif shift > _UNSOUND:
+        elif shift > UNSOUND:
             failure = f"the steps may leave an error of {shift:.2g} standard errors, however short they are."
         self.local = replace(local, u=local.u + local.step * (failure is None))
         return replace(self._findings(failure), grid_error=shift)
@@ -328,7 +329,7 @@ class ExitSearch:
             slopes @ slopes.T * math.nan if self.local is None else free @ self.local.covariance @ free.T
         )
         for axes, variance in (self.level, math.inf), (self.bounded, math.nan):
-            covariance = masked(covariance, (slopes @ axes.T).norm(dim=1) > _INVOLVED * sizes, variance)
+            covariance = masked(covariance, (slopes @ axes.T).norm(dim=1) > INVOLVED * sizes, variance)
         return Findings(self.coordinates.theta(self._u), covariance, height, failure, height_error=error)
 
 

@@ -30,7 +30,7 @@ _TRIED_DRAWS, _OFFSETS = 96, [half / 2 for half in range(-8, 9)]  # And points o
 _REMAINDER = 1.5  # A grid's error over what one halving changes: 4/3 at second order, and 2 at first.
 _SHORT = 4  # Tolerances. A halving that changes more leaves an error of over one, even at second order.
 _UNRESOLVED = 10.0  # Tolerances: the least error that is put down to steps which pass over a feature.
-_UNSOUND = 0.3  # In standard errors: an error from the steps at which the search has not converged.
+UNSOUND = 0.3  # In standard errors: an error from the steps at which the search has not converged.
 
 # Finds the peak near a quadratic, unless it is given a summit that will do.
 Solver = Callable[[Quadratic, Summit | None], Findings]
@@ -117,7 +117,7 @@ def judged(objective: Objective, found: Findings, errors: Tensor) -> Findings:
             f"{found.grid_error:.2g} standard errors, and the log likelihood by "
             f"{float(errors[-1]) * objective.tolerance:.2g}."
         )
-        if found.grid_error > _UNSOUND and found.failure is None:
+        if found.grid_error > UNSOUND and found.failure is None:
             found.failure = text
         else:
             found.notes.append(text[0].upper() + text[1:])

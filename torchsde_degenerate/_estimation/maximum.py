@@ -25,7 +25,7 @@ from .search import Peak, Search
 _OFFSETS = (1.0, 2.0, 4.0, 8.0, 16.0)  # In u, at which a parameter of little curvature is tried.
 _LEVEL_ALONG = 0.005  # A fall of a profile at distance one that is none: it means an sd of ten.
 _PARABOLA = (0.5, 2.0)  # The fall at one sd, over that of a parabola, at which the curvature is believed.
-_INVOLVED = 0.01  # The share of a flat direction from which a parameter is part of it.
+INVOLVED = 0.01  # The share of a flat direction from which a parameter is part of it.
 _PRESSED = 0.1  # The share of a parameter's slope in u that a boundary holds, from which it is on it.
 _TRUSTED = 0.1  # The Monte Carlo error, in standard errors or as a share of them, up to which all is sound.
 _TIE, _RIVAL = 0.1, 1.92  # Peaks that a symmetry makes equal, and those within a 95% interval of the best.
@@ -176,7 +176,7 @@ def _examined(objective: Objective, summit: Summit) -> Findings:
     )
     variances, sizes = covariances.diagonal(0, 1, 2), slopes.norm(dim=1)
     level = torch.cat([axes[is_flat], identity[is_idle]])
-    is_undetermined = (slopes @ level.T).norm(dim=1) > torch.fmax(_INVOLVED * sizes, variances[0].sqrt() / 2)
+    is_undetermined = (slopes @ level.T).norm(dim=1) > torch.fmax(INVOLVED * sizes, variances[0].sqrt() / 2)
     is_on_boundary = slopes[:, is_held & ~is_idle].norm(dim=1) > _PRESSED * sizes
     covariance = masked(masked(covariances[0], is_undetermined, math.inf), is_on_boundary, math.nan)
 

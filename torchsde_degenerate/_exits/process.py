@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,8 +18,6 @@ from .._base.inputs import as_grid
 from .._base.naming import arguments
 from .._base.random import make_generator
 from .._base.substitution import changed
-from .._compile.facts import degrees
-from .._compile.graph import Untraceable
 from .._compile.trees import Grouped, row_of
 from .._conditions.data import as_series
 from .._conditions.labels import columns, entries
@@ -230,8 +228,7 @@ class Process:
         kinds, places = self.kinds.unique(return_inverse=True)
         panel = self.first_panel(self.within(kinds[:1]))
         panel.gaps_at(x[:, None], panel.begin)
-        with suppress(Untraceable):
-            self.is_flat = max(degrees(panel.gaps.traceable().listing, (0,))) <= 1
+        self.is_flat = panel.gaps.degree <= 1
         drift, noise = dynamics.degrees()
         self.is_linear = self.is_flat and drift <= 1 and noise <= 0
 
