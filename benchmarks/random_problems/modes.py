@@ -45,7 +45,7 @@ def draw_ambiguous(rng, model):
     silent = rng.choice([range(0), range(model.steps // 2), range(model.steps // 4, 3 * model.steps // 4)])
     ys = {k: observation.draw(zs[k]) for k in range(every, model.steps + 1, every) if k not in silent}
     if not observation.exact and rng.random() < (0.9 if observation is heavy else 0.3):
-        for k in rng.sample(list(ys), rng.randint(1, 2)):
+        for k in rng.sample(list(ys), min(rng.randint(1, 2), len(ys))):
             ys[k] += rng.choice([-1, 1]) * rng.uniform(4, 12 if observation is heavy else 6) * noise
         observation.words += " and outliers"
     observation.words += ", a long gap" * bool(silent)

@@ -1,7 +1,9 @@
 """Whole calls, compiled and in torch."""
 
 import functools
+import gc
 import math
+import weakref
 
 import numpy as np
 import pytest
@@ -127,3 +129,19 @@ def test_max_seconds_returns_what_there_is():
         assert not td.estimate(*p.model, **p.data, max_seconds=1e-3, progress=False).converged
     with pytest.raises(ValueError, match="max_seconds"):
         fit(bistable(), -1.0, [0, 1], whole, y=1.0, max_seconds=0)
+
+
+def test_a_finished_state_is_freed_at_once():
+    def doubled(x):
+        return {"x": 2 * x}
+
+    gc.disable()
+    try:
+        state = Scan(
+            [Kernel(doubled, range(4))], State(3, torch.device("cpu"), x=torch.ones(3)), range(4)
+        ).run()
+        assert state["x"].tolist() == [16] * 3
+        state = weakref.ref(state)
+        assert state() is None
+    finally:
+        gc.enable()

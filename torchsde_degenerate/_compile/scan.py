@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -90,6 +90,14 @@ class Kernel:
 Stages = Sequence[Kernel | Hook]
 
 
+class _Chance(NamedTuple):
+    """What a scan's random numbers come from."""
+
+    generator: torch.Generator | None
+    seed: int
+    keys: np.ndarray
+
+
 class Scan:
     """Of those `steps`, in order.
 
@@ -107,7 +115,7 @@ class Scan:
         keys: Tensor | None = None,
         is_hot: bool = False,
     ) -> None:
-        self.state, self.generator, self.threads, steps = state, generator, threads(), _as_array(steps)
+        self.state, self.threads, steps = state, threads(), _as_array(steps)
         table = np.full((len(steps), len(stages)), -1)
         for column, stage in zip(table.T, stages):
             own = _as_array(stage.steps)
@@ -121,14 +129,17 @@ class Scan:
             np.int64, order="C"
         )
         least = (1 if is_hot else LEAST_STEPS) if may_compile() else math.inf
+        tables = (table for one in stages if isinstance(one, Kernel) for table in one.tables.values())
+        self.seed = draw_seed(generator) if any(isinstance(one, Random) for one in tables) else 0
+        period = state.lanes // generator.copies if isinstance(generator, CommonGenerator) else state.lanes
+        chance = _Chance(
+            generator, self.seed, np.arange(state.lanes) % period if keys is None else keys.numpy(force=True)
+        )
+        # A runner must not refer to the scan. That cycle would keep a finished state in memory.
         self.runners = [
-            _Runner(one, self, column[column >= 0], least) if isinstance(one, Kernel) else one
+            _Runner(one, state, chance, column[column >= 0], least) if isinstance(one, Kernel) else one
             for one, column in zip(stages, table.T)
         ]
-        has_random = any(isinstance(one, _Runner) and one.randoms for one in self.runners)
-        self.seed = draw_seed(generator) if has_random else 0
-        period = state.lanes // generator.copies if isinstance(generator, CommonGenerator) else state.lanes
-        self.keys = np.arange(state.lanes) % period if keys is None else keys.numpy(force=True)
         self._backup, self._position = state.used, 0
         self._plan()
 
@@ -217,8 +228,8 @@ class Scan:
 class _Runner:
     """A kernel within one scan, in which it takes those `rows`."""
 
-    def __init__(self, kernel: Kernel, scan: Scan, rows: np.ndarray, least: float) -> None:
-        self.kernel, self.scan, self.state, self.rows = kernel, scan, scan.state, rows
+    def __init__(self, kernel: Kernel, state: State, chance: _Chance, rows: np.ndarray, least: float) -> None:
+        self.kernel, self.state, self.chance, self.rows = kernel, state, chance, rows
         self.randoms = {name: one for name, one in kernel.tables.items() if isinstance(one, Random)}
         self.tables = {name: one for name, one in kernel.tables.items() if name not in self.randoms}
         self.taken = [name for name in _parameters(kernel.function) if name not in kernel.tables]
@@ -300,7 +311,7 @@ class _Runner:
         inputs, results, specs = list(map(port_of, sources)), list[Port](), iter(own.results)
         for name, one in self.randoms.items():
             inputs.append(Port(one.law, math.prod(one.shape)))
-            sources.append((_salt(name), self.scan.keys))
+            sources.append((_salt(name), self.chance.keys))
         self.slots, self.writes = {name: state.upload(name) for name in self.reads}, []
         for slot in self.slots.values():
             inputs += [Port("slot", one.size) for one in slot.specs]
@@ -339,17 +350,17 @@ class _Runner:
         if size > _MOST_RANDOM:
             like = torch.empty(0, dtype=torch.float64, device=state.device)
             draw = quick_normal if random.law == "normal" else uniform
-            return draw((state.lanes, *random.shape), like, self.scan.generator)
+            return draw((state.lanes, *random.shape), like, self.chance.generator)
         made = program(_identity(size), (Port(random.law, size),), (Port("record64", size),))
         values = np.empty((1, state.lanes, size))
-        stage = Stage(made, [(_salt(name), self.scan.keys), values], state.lanes, 0)
+        stage = Stage(made, [(_salt(name), self.chance.keys), values], state.lanes, 0)
         launch(
             np.array([stage.address, 0, k], np.int64),
             range(1),
             [stage],
             range(state.lanes),
             1,
-            self.scan.seed,
+            self.chance.seed,
         )
         return as_tensor(values[0], Spec(random.shape, torch.float64), state.device)
 

@@ -75,6 +75,7 @@ class Optimizer:
                 moved.grad = gradient if gradient is None else gradient.contiguous()
             self._adam.param_groups[0]["lr"] = rate
             self._adam.step()
+            self._adam.zero_grad()  # For an image, they would hold as much memory as the network.
             for one in self._rotated.values():
                 one.weight.addmm_(one.left @ one.change, one.right.T)
                 one.change.zero_()
