@@ -5,6 +5,7 @@ import math
 import torch
 
 import torchsde_degenerate as td
+from benchmarks.random_problems.grids import Unsuitable
 from benchmarks.random_problems.judge import STANDARD_ERRORS, Verdict, grid_error
 from benchmarks.random_problems.peaks import climb, derivatives, posterior
 
@@ -52,6 +53,20 @@ class Posterior:
         self.study, self.words = study, study.words
         peaks = study.peaks(lambda thetas: study.log_joint(thetas, is_bounded=False))
         self.answer = posterior(study.log_joint, peaks, 2048 if study.system.is_linear else 256)
+        self._check_tails()
+
+    def _check_tails(self):
+        """The reference's draws miss a far tail that holds little mass, but much of a variance."""
+        study, (mean, sd, log_evidence) = self.study, self.answer
+        with torch.random.fork_rng(devices=[]):
+            priors = [study.prior(name) for name in study.names]
+            thetas = torch.stack(
+                [prior.sample((2048 if study.system.is_linear else 128,)) for prior in priors], 1
+            )
+        weights = (study.log_likelihood(thetas).nan_to_num(-math.inf) - log_evidence).exp() / len(thetas)
+        squares = ((thetas - mean) / sd).square()
+        if (weights @ (squares * (squares > 100))).max() > ERROR_SLACK:
+            raise Unsuitable("A far tail holds much of a variance.")
 
     def run(self, seed, **options):
         study, sde = self.study, self.study.sde

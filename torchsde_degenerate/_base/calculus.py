@@ -86,3 +86,10 @@ def magnitude(x: Tensor) -> Tensor:
 def zeroed(values: Tensor) -> Tensor:
     """Zero where not finite. Only for what steers a path, never for what weighs it: no advice is safe."""
     return values.nan_to_num(0, 0, 0)
+
+
+def interpolated(values: Tensor, known: Tensor, wanted: Tensor) -> Tensor:
+    """Along the first axis. Use the drift's clock: a coordinate with no noise is too precise for another."""
+    right = torch.searchsorted(known, wanted).clamp(1, len(known) - 1)
+    share = ((wanted - known[right - 1]) / known.diff()[right - 1]).nan_to_num(0).clamp(0, 1)
+    return torch.lerp(values[right - 1], values[right], share.to(values).view(-1, *[1] * (values.ndim - 1)))

@@ -44,7 +44,7 @@ class Source(NamedTuple):
 FRAME = "lane", "count", "row", "step", "sources", "arena", "pitch", "seed"
 
 _C_FUNCTIONS = dict.fromkeys(("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"), 1)
-_C_FUNCTIONS |= {"erf": 1, "erfc": 1, "lgamma": 1, "atan2": 2, "fmod": 2, "hypot": 2}
+_C_FUNCTIONS |= {"erf": 1, "erfc": 1, "atan2": 2, "fmod": 2, "hypot": 2}
 ARITHMETIC: dict[str, tuple[int, Callable[..., Vector]]] = {
     "add": (2, lambda a, b: a + b),
     "sub": (2, lambda a, b: a - b),
@@ -65,7 +65,8 @@ ARITHMETIC: dict[str, tuple[int, Callable[..., Vector]]] = {
     "where": (3, lambda mask, a, b: mask.compare("une", 0).where(a, b)),
     "pow": (2, vectors.power),
     **{
-        name: (1, getattr(vectors, name)) for name in ("single", "exp", "expm1", "log", "log1p", "sin", "cos")
+        name: (1, getattr(vectors, name))
+        for name in ("single", "exp", "expm1", "log", "log1p", "sin", "cos", "lgamma")
     },
     **{name: (count, partial(vectors.by_lane, name)) for name, count in _C_FUNCTIONS.items()},
     # Pairs that are so common that one call for both pays.

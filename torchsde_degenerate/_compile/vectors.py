@@ -18,6 +18,7 @@ REAL, WHOLE, MASK = (f"<{WIDTH} x {entry}>" for entry in ("double", "i64", "i1")
 _ROUNDER = 1.5 * 2**52  # Adding it rounds to an integer, which the low bits then hold.
 _LOG_2 = 0.6931471803691238, 1.9082149292705877e-10  # In two parts, so that multiples of the first are exact.
 _HALF_PI = 1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21  # Likewise.
+_STIRLING, _STIRLING_TERMS = 10, [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156]
 _LARGEST_ANGLE = 1e6  # Up to which those multiples are exact.
 
 
@@ -166,6 +167,20 @@ def power(x: Vector, y: Vector) -> Vector:
     exponent = y * log(x)
     is_special = exponent.compare("uno", exponent) | (x.cast("bitcast", WHOLE) >> 63).cast("trunc", MASK)
     return is_special.seldom(lambda: x.intrinsic("pow", y), exp(exponent))
+
+
+def lgamma(x: Vector) -> Vector:
+    """Stirling's series, ten further on for a small x. C's serves beside its zeros, and for extreme x."""
+    is_small, product = x < _STIRLING, x
+    for shift in range(1, _STIRLING):
+        product = product * (x + shift)
+    z = is_small.where(x + _STIRLING, x)
+    inverse = x.like(1.0) / z
+    series = inverse * _polynomial(inverse * inverse, _STIRLING_TERMS) + math.log(math.tau) / 2
+    value = (z - 0.5) * log(z) - z + series - log(is_small.where(product, 1.0))
+    is_zero = x.compare("oeq", 1) | x.compare("oeq", 2)
+    is_hard = x.compare("ule", 0) | (x > 1e300) | (is_zero.where(1.0, value).intrinsic("fabs") < 0.05)
+    return is_hard.seldom(lambda: by_lane("lgamma", x), is_zero.where(0.0, value))
 
 
 def by_lane(name: str, *args: Vector) -> Vector:

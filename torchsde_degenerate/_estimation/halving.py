@@ -6,6 +6,7 @@ correction is carried along, and a grid costs no paths.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
@@ -20,15 +21,17 @@ from .._ladder.extrapolation import extrapolated
 from .._ladder.jumps import fastest_rate, jump_error
 from .._ladder.resolution import MOST_UNRESOLVED, unresolved_steps
 from .._smc.weights import normalised
+from .effort import PRECISION, log_likelihood
 from .findings import Findings
-from .newton import Quadratic, Undefined, ascend, jackknife, quadratic
+from .newton import Quadratic, Undefined, jackknife
 from .objective import Objective
-from .refinement import SHIFT, Summit, resumed
+from .refinement import SHIFT, Summit, refine, resumed
 
 _MOST_HALVINGS = 6
 _TRIED_DRAWS, _OFFSETS = 96, [half / 2 for half in range(-8, 9)]  # And points on a line, in posterior sds.
 _REMAINDER = 1.5  # A grid's error over what one halving changes: 4/3 at second order, and 2 at first.
 _SHORT = 4  # Tolerances. A halving that changes more leaves an error of over one, even at second order.
+_ROUGHLY = 0.2  # In sds: how well a peak is placed at which the steps are first chosen.
 _UNRESOLVED = 10.0  # Tolerances: the least error that is put down to steps which pass over a feature.
 UNSOUND = 0.3  # In standard errors: an error from the steps at which the search has not converged.
 
@@ -50,15 +53,10 @@ def on_fine_steps(
 
     That is the finer of the last two, unless `is_thrifty` and the coarser will do.
     """
-    grid, steps = objective.grid, objective.steps
     objective.adapt()
-    if objective.surface.has_defences and objective.is_smooth:  # Paths will be dear.
-        adapted, objective.grid = objective.grid, grid
-        local = _ahead(objective, local)
-        if objective.steps == steps:
-            objective.grid = adapted
-        else:
-            objective.adapt()
+    if objective.surface.has_defences and objective.may_halve:  # Paths will be dear.
+        with suppress(Undefined):
+            local = _ahead(objective, local)
     found = solve(local, None)
     if objective.steps is None or found.summit is None:
         return found
@@ -70,7 +68,9 @@ def on_fine_steps(
         assert summit is not None
         objective.announce("halving the steps")
         objective.halve()
-        if (found := solve(summit.local, resumed(objective, summit))).summit is None:
+        if (
+            found := solve(summit.local, resumed(objective, summit, PRECISION * (1 + is_thrifty)))
+        ).summit is None:
             return found
         rungs.append(_measured(found))
         errors, rates = _errors(objective, local := found.summit.local, rungs, fastest)
@@ -94,17 +94,17 @@ def _is_unresolved(objective: Objective) -> bool:
 
 
 def _ahead(objective: Objective, local: Quadratic) -> Quadratic:
-    """Skip the grids that the Gaussian model alone shows to be more than one halving short."""
+    """Skip the grids that a rough likelihood, at a rough peak, shows to be more than one halving short."""
+    allowed = _SHORT * objective.tolerance
     while objective.may_halve:
-        grid, finer = objective.grid, local
+        local, grid = refine(objective, local, _ROUGHLY).local, objective.grid
+        height, error = log_likelihood(objective, objective.theta, allowed / 3)
         objective.halve()
-        with suppress(Undefined):
-            finer = ascend(objective.approximate, quadratic(objective.approximate, local.u, local), SHIFT, 4)
-        shift = float(local.distance_to(finer.u + finer.step - local.step))
-        if max(shift / SHIFT, abs(finer.top - local.top) / objective.tolerance) < _SHORT:
+        finer, finer_error = log_likelihood(objective, objective.theta, allowed / 3)
+        if abs(finer - height) < allowed + math.hypot(error, finer_error) or math.isnan(finer):
             objective.grid = grid
             break
-        objective.keep(local := finer)
+        objective.adapt()  # Shorter steps may need fewer defences.
     return local
 
 

@@ -14,11 +14,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from .effort import PRECISION, SOUND, allowed_error, log_likelihood
 from .findings import Findings, masked, unfinished
 from .halving import on_fine_steps
 from .newton import FLAT, LEVEL, Quadratic, Undefined, ascend, jackknife, principal_axes, quadratic
 from .objective import Objective
-from .refinement import PRECISION, SOUND, Summit, measured_height, refine
+from .refinement import Summit, refine
 from .scans import along
 from .search import Peak, Search
 
@@ -166,7 +167,7 @@ def _examined(objective: Objective, summit: Summit) -> Findings:
     axes = principal_axes(basis @ local.information[0] @ basis.T, 1.0)[1] @ basis
     axes = axes / axes.norm(dim=1, keepdim=True)
     curvatures = (axes @ local.information[0] * axes).sum(1)
-    is_flat = _flat_axes(objective, local, curvatures, axes)
+    is_flat = _flat_axes(objective, summit, curvatures, axes)
 
     u = local.u + local.step * summit.has_arrived
     slopes, kept = objective.coordinates.slopes(local.u), axes[~is_flat]
@@ -192,16 +193,26 @@ def _examined(objective: Objective, summit: Summit) -> Findings:
         )
     elif not summit.has_arrived:
         failure = "it has not come to rest. Start again from these values."
-    height, error, summit = measured_height(objective, summit, theta := objective.coordinates.theta(u))
+    height, error, summit = _measured_height(objective, summit, theta := objective.coordinates.theta(u))
     if math.isnan(height):
         failure = failure or "the weights of the paths are too uneven here to give a likelihood."
     return Findings(theta, covariance, height, failure, summit=summit, height_error=error)
 
 
-def _flat_axes(objective: Objective, local: Quadratic, curvatures: Tensor, axes: Tensor) -> Tensor:
+def _measured_height(objective: Objective, summit: Summit, theta: Tensor) -> tuple[float, float, Summit]:
+    """The log likelihood at `theta` and its error, from its own run unless the `summit` is as precise."""
+    local = summit.local
+    if (error := float(jackknife(local.value))) < allowed_error(objective):
+        return float(local.at(objective.coordinates.u(theta)[None])[0, 0]), error, summit
+    height, error = log_likelihood(objective, theta)
+    return height, error, summit if math.isnan(height) else summit.at_height(height, error)
+
+
+def _flat_axes(objective: Objective, summit: Summit, curvatures: Tensor, axes: Tensor) -> Tensor:
     """Along which of `axes` the likelihood stays level, once the others are free to follow."""
-    is_flat = torch.zeros_like(curvatures, dtype=torch.bool)
-    if not len(axes):
+    local, is_flat = summit.local, torch.zeros_like(curvatures, dtype=torch.bool)
+    # A response surface has seen the likelihood fall on all sides, unless its points were too close for that.
+    if not len(axes) or summit.batches and curvatures.min() > 1 and local.sd_error < _TRUSTED:
         return is_flat
     spans = curvatures.clamp_min(1).rsqrt()
     moves = axes * spans[:, None]

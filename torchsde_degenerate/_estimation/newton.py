@@ -60,6 +60,11 @@ class Quadratic:
         information = torch.full_like(u, (WIDTH / _FIRST) ** 2).diag()
         return cls(u, u.new_full((1,), -math.inf), torch.zeros_like(u)[None], information[None], resolution)
 
+    def __sub__(self, other: Quadratic) -> Quadratic:
+        """Of two around the same point."""
+        names = "value", "gradient", "information"
+        return replace(self, **{name: getattr(self, name) - getattr(other, name) for name in names})
+
     def at(self, u: Tensor) -> Tensor:
         gaps = u - self.u
         return self.value + gaps @ self.gradient.T - ((gaps @ self.information) * gaps).sum(2).T / 2
@@ -114,20 +119,22 @@ class Quadratic:
         changes = ((self.covariance @ self.information) * self.covariance).sum(2)
         return float((jackknife(changes) / self.covariance.diagonal()).max()) / 2
 
-    def frame(self, width: float) -> Tensor:
+    def frame(self, width: float, least_curvature: float = _LEAST_CURVATURE) -> Tensor:
         """Steps along the principal axes, as rows. Far from the peak they widen, to rise above rounding."""
-        axes = principal_axes(self.information[0], _LEAST_CURVATURE)[1]
+        axes = principal_axes(self.information[0], least_curvature)[1]
         bends = ((axes @ self.information) * axes).sum(2)
         # Noise must not pass for curvature: the steps would shorten, and the noise grow.
         bends = torch.maximum(bends[0].abs() - 2 * jackknife(bends), bends[0].abs() / 16)
-        least = _LEAST_CURVATURE * axes.square().sum(1)
+        least = least_curvature * axes.square().sum(1)
         spans = torch.minimum(
             max(width, 0.02 * self.distance) * (bends + least).rsqrt(), width * least.rsqrt()
         )
         return axes * torch.maximum(spans, 1 / (axes / self.resolution).norm(dim=1))[:, None]
 
 
-def differences(function: Function, near: Quadratic, frame: Tensor, sides: int, is_wide: bool) -> Quadratic:
+def differences(
+    function: Function, near: Quadratic, frame: Tensor, sides: int, is_wide: bool = False
+) -> Quadratic:
     """At `near.u`, along the rows of `frame`. Cross terms are taken on 0, 1 or 2 `sides`.
 
     A wide difference serves the curvature, but the peak's skew would bias its slope, which then gets its own.

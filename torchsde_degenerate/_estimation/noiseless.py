@@ -16,7 +16,7 @@ from .._smc.weights import effective_size, normalised
 from .cohorts import Cohort
 from .laplace import Draws, Peaks, climb, standard_draws
 from .mixture import sobol
-from .surface import Surface, subject_moments
+from .surface import Coupling, Surface, subject_moments
 from .unknowns import Unknowns
 
 _MOST_EFFECTS = 8  # Newton's method takes their square in paths.
@@ -86,7 +86,7 @@ class Noiseless(Surface):
         if self._needs_paths:
             super().inherit(other)
 
-    def adapt(self) -> None:
+    def adapt(self, earlier: Sequence[Cohort] = ()) -> None:
         with self.running():
             peaks, is_alone = self._highest()
             log_weights = self._drawn(self.centre[None], peaks, _PILOT_PAIRS, 1, make_generator(0, _CPU))[1]
@@ -94,20 +94,21 @@ class Noiseless(Surface):
         self._anchor(peaks)
         self._needs_paths = not is_sound or not (effective_size(log_weights) > _EVEN * 2 * _PILOT_PAIRS).all()
         if self._needs_paths:
-            super().adapt()
+            super().adapt(earlier)
 
     def allocate(self, variances: Tensor) -> float:
         return super().allocate(variances) if self._needs_paths else 1.0
 
-    def simulate(self, thetas: Tensor, count: int, replicates: int, seed: int, is_common: bool) -> Tensor:
+    def simulate(self, thetas: Tensor, count: int, replicates: int, seed: int, coupling: Coupling) -> Tensor:
         if self._needs_paths:
-            return super().simulate(thetas, count, replicates, seed, is_common)
+            return super().simulate(thetas, count, replicates, seed, coupling)
         pairs, subjects = max(_LEAST_PAIRS, count // 2), len(self.model.data)
-        independent = make_generator(seed, _CPU)
+        independent, is_common = make_generator(seed, _CPU), coupling is not Coupling.NONE
 
         def work(thetas: Tensor) -> Tensor:
-            peaks = self._climbed(thetas, self._peaks, _ROUNDS if is_common and self._peaks else _COLD_ROUNDS)
-            if is_common and self._peaks:  # `approximate` is about to be asked for these.
+            is_near = coupling is Coupling.ANCESTORS and self._peaks is not None
+            peaks = self._climbed(thetas, self._peaks, _ROUNDS if is_near else _COLD_ROUNDS)
+            if is_near:  # `approximate` is about to be asked for these.
                 self._known |= zip(((False, *one) for one in thetas.tolist()), self._totals(peaks).tolist())
             generator = make_generator(seed, _CPU) if is_common else independent
             at_once = max(1, 4 * MOST_PATHS // (subjects * pairs))

@@ -19,7 +19,7 @@ from .coordinates import Coordinates
 from .newton import Quadratic, jackknife
 from .noiseless import surface_type
 from .priors import Prior
-from .surface import Surface
+from .surface import Coupling, Surface
 from .unknowns import Unknowns
 
 REPLICATES = 8  # Independent runs, whose spread gives the Monte Carlo error.
@@ -36,6 +36,7 @@ class Objective:
     count: The number of paths in each replicate of `simulated`.
     spread: The largest sd between the replicates of a subject, at each point of the last call of `simulated`.
     variances: Those of every subject, at the first of these points.
+    spent: The work of all its calls so far.
     held: The values of those of u that are held fixed, and NaN for the others.
     is_idle: Those of them that have no effect at all.
     steps: Those of the surface, or `None` for Euler's on the user's grid.
@@ -64,12 +65,17 @@ class Objective:
         self._kind = surface_type(unknowns)
         self.surface = self._kind(unknowns, self.theta, self.steps, like=unknowns.model)
         self.is_smooth = self.surface.is_smooth
-        self.count, self.is_faithful = self.first_count, True
+        self.count, self.is_faithful, self.spent = self.first_count, True, 0
 
     @property
     def first_count(self) -> int:
         """The errors of many subjects average out."""
         return max(2, min(_FIRST_PATHS, int(_FIRST_PATHS * (8 / len(self.surface.model.data)) ** 0.5)))
+
+    @property
+    def follows_model(self) -> bool:
+        """Whether the Gaussian model is worth correcting."""
+        return self.is_smooth and self.is_faithful and not self.surface.has_poor_guide
 
     @property
     def grid(self) -> tuple[Steps | None, Surface]:
@@ -103,12 +109,18 @@ class Objective:
         """From the guide's Gaussian model, `(G, 1)`. It draws no random number, and no result rests on it."""
         return self._completed(u, lambda thetas: self.surface.approximate(thetas, is_cold)[:, None])
 
-    def simulated(self, u: Tensor, count: int | None = None) -> Tensor:
-        """From paths, with the same random numbers at all of u, and with the columns of a jackknife."""
+    def simulated(self, u: Tensor, count: int | None = None, are_near: bool = True) -> Tensor:
+        """From paths, with the same random numbers at all of u, and with the columns of a jackknife.
+
+        Points that `are_near` each other get the same numbers in every call. Others get fresh ones.
+        """
+        seed = self.seed if are_near else draw_seed(self.generator)
+        coupling = Coupling.ANCESTORS if are_near else Coupling.NOISE
 
         def values(thetas: Tensor) -> Tensor:
             thetas, rows = thetas.unique(dim=0, return_inverse=True)  # Some differ only in what is held.
-            runs = self.surface.simulate(thetas, count or self.count, REPLICATES, self.seed, True)[rows]
+            runs = self.surface.simulate(thetas, count or self.count, REPLICATES, seed, coupling)[rows]
+            self.spent += len(thetas) * (count or self.count) * REPLICATES * self.work
             self.spread, self.variances = runs.std(1).amax(1).nan_to_num(math.inf), runs[0].var(0)
             return with_jackknife(runs)
 
@@ -131,7 +143,8 @@ class Objective:
         surface = (Surface if self.keeps_paths else self._kind)(
             self.unknowns, theta, self.steps, self.keeps_paths
         )
-        surface.adapt()
+        # Paths have other data where the intervals between exact states are not run side by side.
+        surface.adapt(() if self.keeps_paths else self.surface.cohorts)
         return surface
 
     def adapt(self) -> None:

@@ -18,14 +18,23 @@ from torch import Tensor
 
 from .._base.random import systematic
 from .._smc.tempering import tempered
-from .._smc.weights import HEAVIEST_TAIL, effective_size, has_heavy_tail, log_mean, normalised, tail_index
+from .._smc.weights import (
+    HEAVIEST_TAIL,
+    distances,
+    effective_size,
+    has_heavy_tail,
+    log_mean,
+    normalised,
+    tail_index,
+)
+from .effort import PRECISION, log_likelihood
 from .findings import Findings, unfinished
 from .halving import errors_over_draws, judged, on_fine_steps
 from .mixture import Mixture, fit_mixture
 from .newton import Quadratic, Undefined, ascend, quadratic
 from .objective import Objective
 from .priors import Prior
-from .refinement import PRECISION, Summit, log_likelihood, refine
+from .refinement import Summit, refine
 from .search import Search
 from .weighing import Weighed, Weigher
 
@@ -35,6 +44,9 @@ _FIRST_DRAWS = 256
 _GOOD = 0.5  # The effective share of a round's draws at which its proposal is kept.
 _KEPT = 0.1  # The share that the first proposal keeps in every later one.
 _BUDGET = 24  # Draws for each one that is wanted.
+# The share of a variance that one draw may hold, times the draws that are wanted. So many times those are
+# drawn to bring it down.
+_LEVERAGE, _FOR_LEVERAGE = 80.0, 6
 LEAST_SIZE = 200  # Effective draws, below which there is no result.
 _MOST_UNDEFINED = 0.01  # The share of the posterior's draws at which the model may raise an error.
 _MOST_UNKNOWN = 0.02  # The share of the posterior that may lie where the likelihood could not be estimated.
@@ -110,7 +122,7 @@ class Importance:
         """Until the draws are worth `wanted` independent ones."""
         objective, first, wanted = self.weigher.objective, self.proposal, max(wanted, LEAST_SIZE)
         budget, num = _BUDGET * max(wanted, 2 * LEAST_SIZE), _FIRST_DRAWS
-        while not self.is_worth(wanted):
+        while not self._is_done(wanted):
             share = self._extend(num)
             objective.bar.set_postfix_str(f"ESS {self.size:.0f}")
             if self._undefined > _MOST_UNDEFINED * max(len(self.u), 1000):
@@ -119,13 +131,20 @@ class Importance:
                     f"The model is undefined at {self._undefined} of {len(self.u)} values that the priors "
                     f"allow. Choose priors that exclude them. {objective.surface.error}"
                 ) from objective.surface.error
-            if self.is_worth(wanted) or len(self.u) >= budget:
+            if self._is_done(wanted) or len(self.u) >= budget:
                 break
-            if (share < _GOOD or has_heavy_tail(self.log_weights)) and self.size:
-                weights = normalised(tempered(self.log_weights, 8 * (self.u.shape[1] + 1)))
+            is_swayed = self.is_worth(wanted)
+            if (share < _GOOD or is_swayed or has_heavy_tail(self.log_weights)) and self.size:
+                # A variance is best estimated from draws in proportion to what they add to it.
+                favoured = self.log_weights + (self._outlyingness().log1p() if is_swayed else 0)
+                weights = normalised(tempered(favoured, 8 * (self.u.shape[1] + 1)))
                 mixture = fit_mixture(self.u[weights > 0], weights[weights > 0], self.generator)
                 self.proposal = Proposal(mixture.joined(first.mixture, _KEPT), first.prior)
-            needed = max(_FIRST_DRAWS // 2, int(1.05 * (wanted - self.size) / max(share, 0.01)))
+            needed = max(
+                _FIRST_DRAWS // 2,
+                int(1.05 * (wanted - self.size) / max(share, 0.01)),
+                is_swayed * wanted // 2,
+            )
             num = min(needed, len(self.u) * (1 if share < _GOOD else 8), budget - len(self.u))
         if not self.is_worth(max(LEAST_SIZE, wanted / 5)):
             raise RuntimeError(
@@ -141,6 +160,18 @@ class Importance:
                 f"The posterior cannot be trusted: no guide gives a precise likelihood at {where}, although "
                 f"such values may matter. Give priors that exclude them. {objective.surface.error or ''}"
             ) from objective.surface.error
+
+    def _is_done(self, wanted: int) -> bool:
+        """A far tail may hold little of the posterior, and yet much of a variance."""
+        if not self.is_worth(wanted):
+            return False
+        leverage = (normalised(self.log_weights) * self._outlyingness()).max()
+        return bool(leverage < _LEVERAGE / wanted) or len(self.u) > _FOR_LEVERAGE * wanted
+
+    def _outlyingness(self) -> Tensor:
+        """Each draw's largest squared distance from the mean, in sds."""
+        weights, thetas = normalised(self.log_weights), self.weigher.objective.coordinates.theta(self.u)
+        return distances(thetas.masked_fill(weights[:, None] == 0, 0), weights)
 
     def _extend(self, num: int) -> float:
         """Gives the effective share of the new draws."""
@@ -215,12 +246,7 @@ def _peak(objective: Objective, local: Quadratic, summit: Summit | None) -> Find
     """By paths, where the steps are to be judged or the Gaussian model is poor."""
     found = unfinished(objective, "")
     found.failure = None
-    if (
-        objective.steps is None
-        and objective.is_smooth
-        and objective.is_faithful
-        and not objective.surface.has_poor_guide
-    ):
+    if objective.steps is None and objective.follows_model:
         return found
     with suppress(Undefined):
         found.summit = summit or refine(

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from .effort import SOUND, log_likelihood
 from .newton import Function, Quadratic, Undefined, ascend, jackknife, quadratic
 from .objective import Objective
-from .refinement import SOUND, Summit, log_likelihood, surrogate
+from .refinement import Summit, surrogate
 from .scans import along
 
 _OPEN = 14.0  # In u, a factor of a million: a profile that has not fallen by there never does.

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import partial
 from typing import Any, TypeVar
 
@@ -27,7 +28,7 @@ from .._sde.grid import Steps
 from .._smc.genealogy import History
 from .._smc.protocols import Observer
 from .._smc.weights import log_mean, normalised
-from .._training.series import adapt
+from .._training.series import Part, adapt
 from .approximation import BatchSmoother
 from .cohorts import Cohort
 from .intervals import side_by_side
@@ -41,6 +42,14 @@ _TABLES = 32  # Of the size of a covariance for each step, that fitting a guide 
 _SETTLING = 5  # Rounds at each move of the anchors. Later moves go on where these stopped.
 _NEGLIGIBLE = 0.01  # Of the law: the share of further modes from which a guide is given up for them.
 _ROUNDS = 2  # Of linearisation. With one, the reference path would not follow θ.
+
+
+class Coupling(Enum):
+    """What the runs at several θ share."""
+
+    NONE = auto()
+    NOISE = auto()
+    ANCESTORS = auto()  # And the noise. That makes differences smooth, but only between θ that are near.
 
 
 class Surface:
@@ -134,12 +143,13 @@ class Surface:
             saved += float(variances[apart.rows.cpu()].sum()) * (1 - part.effort / apart.effort)
         return 1 / (1 - saved / float(variances.sum())) if saved else 1.0
 
-    def adapt(self) -> None:
-        """Take the guide that `fit` would at `centre`, and the defences that its pilot runs call for."""
+    def adapt(self, earlier: Sequence[Cohort] = ()) -> None:
+        """Take the guide and the defences that `fit` would at `centre`, given the modes of `earlier` anchors."""
         if self.is_plain_sum:
             return
         with self.running():
-            for part, ready in zip(self.cohorts, adapt(self.model, self.model.data, _NEGLIGIBLE)):
+            known = [Part(one.rows, one.model.steered(guide=one.anchor)) for one in earlier]
+            for part, ready in zip(self.cohorts, adapt(self.model, self.model.data, _NEGLIGIBLE, known)):
                 part.model, part.has_poor_guide = ready.model, ready.has_poor_guide
                 if isinstance(guide := ready.model.control.guide, SeriesGuide):
                     part.anchor = guide
@@ -181,7 +191,7 @@ class Surface:
 
     def _approximate(self, thetas: Tensor, is_cold: bool) -> Tensor:
         if self.is_plain_sum:
-            return self.simulate(thetas, 1, 1, 0, True).sum((1, 2))
+            return self.simulate(thetas, 1, 1, 0, Coupling.NOISE).sum((1, 2))
 
         def work(thetas: Tensor) -> Tensor:
             total = thetas.new_zeros(len(thetas))
@@ -197,31 +207,32 @@ class Surface:
         with self.running():
             return torch.cat([self._defined(work, some, ()) for some in thetas.split(self.at_once(1))])
 
-    def simulate(self, thetas: Tensor, count: int, replicates: int, seed: int, is_common: bool) -> Tensor:
-        """`(G, replicates, B)`: the log of an unbiased estimate for each subject, from `count` paths.
-
-        With `is_common`, all θ get the same random numbers.
-        """
+    def simulate(self, thetas: Tensor, count: int, replicates: int, seed: int, coupling: Coupling) -> Tensor:
+        """`(G, replicates, B)`: the log of an unbiased estimate for each subject, from `count` paths."""
         subjects, independent = len(self.model.data), make_generator(seed, _CPU)
         if self.is_plain_sum and count * replicates > 1:
-            return self.simulate(thetas, 1, 1, seed, is_common).expand(-1, replicates, -1)
+            return self.simulate(thetas, 1, 1, seed, coupling).expand(-1, replicates, -1)
 
         def work(thetas: Tensor) -> Tensor:
-            generator = make_generator(seed, _CPU) if is_common else independent
+            generator = independent if coupling is Coupling.NONE else make_generator(seed, _CPU)
             values = thetas.new_zeros(len(thetas), replicates, subjects)
             for part in self.cohorts:
-                guide, each = self._guide(part, thetas, is_common), len(thetas) * len(part.rows)
+                guide, each = self._guide(part, thetas, coupling), len(thetas) * len(part.rows)
                 paths = part.paths(count)
                 at_once = max(1, min(MOST_PATHS // paths, 4 * self.at_once(1) * subjects) // each)
                 for some in torch.arange(replicates, device=_CPU).split(at_once):
-                    run = self._draw(part, thetas, guide, paths, len(some), generator, is_common)[0]
+                    run = self._draw(part, thetas, guide, paths, len(some), generator, coupling)[0]
                     found = log_mean(run.log_weights).view(len(thetas), len(some), -1)
                     values[:, some[:, None], part.rows.cpu()] = found.cpu()
                     values[self._spoilt(run, len(thetas))] = -math.inf
             return values
 
-        # Common numbers need θ in one run, unless no number counts.
-        size = len(thetas) if is_common and not self.is_plain_sum else self.at_once(count * replicates)
+        is_one_run = coupling is Coupling.ANCESTORS and not self.is_plain_sum
+        size = (
+            len(thetas)
+            if is_one_run
+            else self.at_once(count * (replicates if coupling is Coupling.NONE else 1))
+        )
         with self.running():
             chunks = thetas.chunk(math.ceil(len(thetas) / size))
             return torch.cat([self._defined(work, some, (replicates, subjects)) for some in chunks])
@@ -237,8 +248,8 @@ class Surface:
         def work(chosen: Tensor) -> Tensor:
             some = thetas[chosen := chosen.long()]
             for part in self.cohorts:
-                guide = self._guide(part, some, False)
-                run, (history, _) = self._draw(part, some, guide, count, 1, generator, False, True)
+                guide = self._guide(part, some)
+                run, (history, _) = self._draw(part, some, guide, count, 1, generator, is_kept=True)
                 log_weights = run.log_weights
                 picks = choose(normalised(log_weights), generator)
                 picks = picks + count * torch.arange(len(log_weights), device=like.device)
@@ -269,9 +280,7 @@ class Surface:
         means = [one.tensor.new_zeros(2, len(self.model.data), *one.tensor.shape) for one in effects]
         with self.running():
             for part in self.cohorts:
-                run = self._draw(part, thetas, self._guide(part, thetas, False), count, 1, generator, False)[
-                    0
-                ]
+                run = self._draw(part, thetas, self._guide(part, thetas), count, 1, generator)[0]
                 context, z = (
                     self._at(part, thetas).chain.context,
                     self.model.dynamics.parted(run.particles.x)[1],
@@ -300,11 +309,11 @@ class Surface:
         sites = model.evidence.given(model.data).sites()
         return BatchSmoother(model.chain, model.evidence.observed, sites, len(model.data))
 
-    def _guide(self, part: Cohort, thetas: Tensor, is_common: bool) -> SeriesGuide | None:
+    def _guide(self, part: Cohort, thetas: Tensor, coupling: Coupling = Coupling.NONE) -> SeriesGuide | None:
         """A number of rounds that varied would make differences jump."""
         if part.anchor is None:
             return None
-        rounds = _ROUNDS if is_common else 1 if self.is_hasty else None
+        rounds = _ROUNDS if coupling is not Coupling.NONE else 1 if self.is_hasty else None
         smoother = self._smoother(part, thetas)
         modes = [smoother.guide(mode, part.has_poor_guide, rounds) for mode in part.anchor.modes]
         if isinstance(part.anchor, MixtureGuide):
@@ -319,7 +328,7 @@ class Surface:
         count: int,
         replicates: int,
         source: torch.Generator,
-        is_common: bool,
+        coupling: Coupling = Coupling.NONE,
         is_kept: bool = False,
     ) -> tuple[Run, list[Any]]:
         """`is_kept` runs to the end, with a history and the energies."""
@@ -329,10 +338,10 @@ class Surface:
             guide = guide.select(own.repeat(1, replicates).flatten())
         model, generator = self._at(part, thetas, replicates).steered(guide=guide), CommonGenerator(device)
         generator.manual_seed(seed)
-        generator.copies = copies if is_common else 1
+        generator.copies = 1 if coupling is Coupling.NONE else copies
         generator.groups, generator.count = len(model.data), count
         given, proposal = model.prepared(model.data)
-        if is_common and not part.has_poor_guide:
+        if coupling is Coupling.ANCESTORS and not part.has_poor_guide:
             proposal = _Coupled(**vars(proposal), copies=copies)
         observers: list[Observer] = []
         if is_kept:

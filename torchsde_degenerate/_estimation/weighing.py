@@ -14,7 +14,7 @@ from .._smc.weights import log_mean
 from .newton import Quadratic
 from .objective import Objective
 from .search import RELEVANT
-from .surface import Surface
+from .surface import Coupling, Surface
 
 REPLICATES = 4  # Independent runs for each θ, whose spread judges it.
 _NOISE = 0.15  # The variance of a log likelihood, which costs about that share of the draws,
@@ -113,7 +113,9 @@ class Weigher:
     def _station(self, u: Tensor, surface: Surface, count: int) -> Station:
         theta, pilot = self.objective.coordinates.theta(u[None]), max(count, 4 * _LEAST_PATHS)
         while True:
-            runs = surface.simulate(theta, pilot, _PILOTS, draw_seed(self.objective.generator), False)[0]
+            runs = surface.simulate(
+                theta, pilot, _PILOTS, draw_seed(self.objective.generator), Coupling.NONE
+            )[0]
             variances = runs.var(0).nan_to_num(math.inf)
             if variances.max() < _UNSOUND or pilot >= _MOST_PATHS:
                 needed = min(_MOST_PATHS, pilot * float(variances.sum()) / (REPLICATES * _NOISE))
@@ -123,7 +125,7 @@ class Weigher:
     def _run(self, station: Station, u: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """The log likelihoods, and their variances."""
         surface, thetas = station.surface, self.objective.coordinates.theta(u)
-        runs = surface.simulate(thetas, station.paths, REPLICATES, draw_seed(generator), False)
+        runs = surface.simulate(thetas, station.paths, REPLICATES, draw_seed(generator), Coupling.NONE)
         self.objective.bar.update(len(u))
         variances = runs.var(1).sum(1) / REPLICATES
         surface.is_hasty &= bool(

@@ -31,6 +31,7 @@ _PATHS, _MOST_PATHS, _GROWTH = 4096, 2**16, 4  # In the first sweep, in the last
 _WANTED, _LEAST = 200, 100  # Independent paths behind each datum's answers: at first, and at the last try.
 _LONGEST_BLOCK, _MERGES = 24, 5  # In data, and the rounds in which blocks are joined for one number of paths.
 _DEFENSIVE = Shares(free=0.25, kicked=0.03)  # So that no mode fares much worse than in a bootstrap filter.
+_NOISE = 0.03  # The usual error of a datum's log likelihood, from which compiled paths are added.
 _CHECK_PATHS = 512
 _CHANCE, _HARMLESS = 4.0, 0.1  # Two estimates of log p may differ by so many sds, and this much more.
 
@@ -47,9 +48,11 @@ def run_filter(model: Model, y: Tensor, parts: Sequence[Part], generator: torch.
     found: dict[int, Answers] = {}
     for alike in model.evidence.alike(y):
         for rows in alike.split(max(1, min(_room(model), 2 * MOST_PATHS) // _PATHS)):
-            _, answers, variances = _swept(
-                model.for_rows(y, rows), ~y[rows].isnan().all(2), _PATHS, generator
-            )
+            some, is_seen = model.for_rows(y, rows), ~y[rows].isnan().all(2)
+            _, answers, variances = _swept(some, is_seen, _PATHS, generator)
+            is_cheap = model.dynamics.is_compiled and len(rows) * _GROWTH * _PATHS <= _room(model)
+            if is_cheap and (variances > _NOISE**2 * is_seen.sum(1).to(variances)).any():
+                _, answers, variances = _swept(some, is_seen, _GROWTH * _PATHS, generator)
             for place, row in enumerate(rows.tolist()):
                 own = Answers(*(table[place, None] for table in answers))
                 if _worth(own).min() < _WANTED or _falls_short(own, variances[place], whole[row]):

@@ -6,6 +6,7 @@ only shortens steps. One control serves all the rungs: it is carried from each t
 
 from __future__ import annotations
 
+import itertools
 import math
 import warnings
 from collections.abc import Callable
@@ -21,7 +22,7 @@ from .._proposals.model import Model
 from .._sde.grid import Grid, Steps
 from .._training.carrying import guided
 from .._training.refitting import regridded, typical_paths
-from .._training.series import adapt
+from .._training.series import Part, adapt
 from .extrapolation import Error, extrapolated
 from .jumps import fastest_rate, jump_error
 from .resolution import MOST_UNRESOLVED
@@ -38,6 +39,8 @@ _MOST_HALVINGS, _LEAST_HALVINGS = 7, 2  # The second are allowed whatever they c
 _MOST_STEPS, _MOST_SERIES_STEPS = 2**11, 2**13  # A series needs no training on them.
 _MOST_IF_NOISE_JUMPS = 2**10  # Each halving then gains little.
 _MOST_PASSED = 1.0  # Unresolved steps of a path on the last rung, from which there is no answer.
+_UNCONFIRMED = 3.0  # Tolerances. So large an error is reported, even if it may be the paths' own noise.
+_RECALLED = 6  # Rungs, where σ jumps.
 _MOST_THINNING = 4
 _POOR = 10.0  # The relative variance of a path's weight, from which a rung's proposal is improved.
 _IF_COMPILED = 8  # Times as many steps are allowed, if no network runs at each step.
@@ -116,12 +119,17 @@ class Ladder:
             )
         return self._placed(ts, rungs[-1], self._unsettled(ts))
 
+    @property
+    def parts(self) -> list[Part]:
+        """Those of the last rung."""
+        return self._rungs[-1].parts if self._rungs else []
+
     def reported(self, model: Model) -> Model:
         """That which `climb` gave, with a warning if the work was spent first."""
         if self._is_slow:
             warnings.warn(
                 f"The answers converge slowly as the steps shrink, and at {model.dynamics.K} steps they are "
-                f"not yet within the tolerance. log p(y) may be off by {model.grid_error:.2g}, which is the "
+                f"not known to be within the tolerance. log p(y) may be off by {model.grid_error:.2g}, which is the "
                 "samples' grid_error. Noise that vanishes or jumps can do this, or a very stiff drift.",
                 stacklevel=2,
             )
@@ -138,7 +146,7 @@ class Ladder:
         may_be_coarse = _halvings(coarse) >= own and coarse.blown_share <= 2 * fine.blown_share
         may_be_coarse = may_be_coarse and coarse.unresolved <= MOST_UNRESOLVED
         while True:
-            error, shift, allowed = self._error(), fine.shift_from(coarse), gain * self._tolerance
+            error, shift, allowed = self._error(), self._shift(), gain * self._tolerance
             coarse_error = error.rate * (error.size + error.noise) / coarse_gain
             if may_be_coarse and shift <= _MOST_SHIFT / 2 and (coarse_error <= self._tolerance).all():
                 return coarse, coarse_error
@@ -181,6 +189,16 @@ class Ladder:
         values = torch.stack([rung.log_p.masked_fill(~is_met, 0) for rung in rungs])
         return extrapolated(values, torch.stack([rung.standard_error for rung in rungs]), self._fastest)
 
+    def _shift(self) -> float:
+        """How far the last rung's moments may be from the SDE's, in sds."""
+        if self._fastest >= 2:
+            return self._rungs[-1].shift_from(self._rungs[-2])
+        # Each halving gains so little that chance hides it, so earlier ones count too.
+        pairs = enumerate(itertools.pairwise(self._rungs[::-1][:_RECALLED]))
+        return max(fine.shift_from(coarse) / self._fastest**j for j, (fine, coarse) in pairs) / (
+            self._fastest - 1
+        )
+
     def _drew_more(self, wanted: Tensor) -> bool:
         """Bring the last two rungs towards those standard errors, if the work allows."""
         has_drawn = False
@@ -205,11 +223,14 @@ class Ladder:
         own = model.for_rows(model.chain.grid.spread_out(self._all), self._rows)
         last = self._rungs[-1] if self._rungs else None
         if model.evidence.route is None and (last or not self.has_poor_guide):
-            parts = guided(own, own.data, last.parts if last else ())
+            parts = guided(own, own.data, self.parts)
             rung = parts and Rung(parts, keep, self._generator).draw(count)
             if rung and (not self._is_poor(rung) or (last and self._is_adapted and rung.is_as_good_as(last))):
                 return rung
-        rung, self._is_adapted = Rung(adapt(own, own.data), keep, self._generator).draw(count), True
+        rung, self._is_adapted = (
+            Rung(adapt(own, own.data, earlier=self.parts), keep, self._generator).draw(count),
+            True,
+        )
         self.has_poor_guide = any(part.has_poor_guide for part in rung.parts)
         if self.improve is None or halvings <= self._steps.halvings or not self._is_poor(rung):
             return rung
@@ -221,6 +242,7 @@ class Ladder:
         steps = self._kept(rung)
         unseen = jump_error(rung.model, self.y)
         self._is_slow |= bool((unseen > self._tolerance).any())
+        self._is_slow |= self.is_thorough and bool((errors > _UNCONFIRMED * self._tolerance).any())
         return replace(self._on(ts, steps, steps.halvings), grid_error=float((errors + unseen).max()))
 
     def _kept(self, rung: Rung) -> Steps:

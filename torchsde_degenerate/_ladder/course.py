@@ -66,7 +66,7 @@ class Course:
             ladder = Ladder(trainer.model, trainer.model.data)
             trainer.model = model = ladder.climb(ts)
             self._whole = model
-            schedule.run()
+            schedule.run(ladder.parts)
             if not ladder.has_poor_guide and any(part.has_poor_guide for part in schedule.parts or ()):
                 # The pilot runs found a mode that the rungs did not see.
                 ladder = Ladder(self._model, model.data, 1, has_poor_guide=True)

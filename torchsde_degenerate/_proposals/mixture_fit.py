@@ -8,11 +8,12 @@ references stand for every combination of choices, and each is judged by the bes
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from .._base.calculus import zeroed
+from .._base.calculus import interpolated, zeroed
 from .._base.limits import paths_within_budget
 from .._base.linalg import matvec
 from .._base.random import normal
@@ -25,7 +26,7 @@ from .smoother_fit import is_finite, kept
 from .smoother_score import ScoringSmoother
 from .starts import far_starts
 
-_TRIES, _TRIES_IF_LARGE, _LARGE = 24, 4, 8  # Smoothers for each series; fewer for a state above that size.
+_TRIES, _TRIES_IF_LARGE, _LARGE = 32, 4, 8  # Smoothers for each series; fewer for a state above that size.
 _MOST_MODES, _ROUNDS = 6, 12
 _LEAST_SHARE = 1e-4  # Of the law at some datum, by the linear models, for which a mode is kept.
 _SAME_SDS = 3.0  # References within this distance are in one mode.
@@ -34,10 +35,25 @@ _DRAWN = 0.8  # The share of each step's variance that a filter draws. It stays 
 _BOLDEST = 2.0  # The factor on those draws in the last filter. In the first it is one.
 
 
-def with_other_modes(model: Model, rows: Tensor, generator: torch.Generator) -> SeriesGuide:
-    """The guide of `model`, with the other modes of those `rows` of its y. With none, it is the same."""
+def references(model: Model, times: Tensor) -> list[Belief]:
+    """Those of each mode of its guide, at other `times`."""
+    modes, clock = model.series_guide.modes, model.chain.grid.drift_clock.mean(1)
+    return [
+        Belief(*(interpolated(one, clock[: len(one)], times) for one in mode.twists[:2])) for mode in modes
+    ]
+
+
+def with_other_modes(
+    model: Model, rows: Tensor, generator: torch.Generator, earlier: Model | None
+) -> SeriesGuide:
+    """The guide of `model`, with the other modes of those `rows` of its y. With none, it is the same.
+
+    A rare mode is found by luck, so those of an `earlier` model for the same y are tried again.
+    """
     guide, n = model.series_guide, model.dynamics.n
     tries = _TRIES if n <= _LARGE else _TRIES_IF_LARGE
+    times = model.chain.grid.drift_clock.mean(1)[: len(guide.twists.mean)]
+    known = [Belief(*guide.twists[:2]), *(references(earlier, times) if earlier else ())][: tries // 2]
     at_once = max(1, paths_within_budget(len(guide.twists.mean) * tries * n * (24 * n + 3 * tries)))
     parts, levels = (
         [guide] * _MOST_MODES,
@@ -45,7 +61,8 @@ def with_other_modes(model: Model, rows: Tensor, generator: torch.Generator) -> 
     )
     levels[..., 1:], most, is_new = -math.inf, 1, False
     for some in rows[~model.data[rows].isnan().flatten(1).all(1)].split(at_once):
-        found, terms = _tried(model.select(some.repeat_interleave(tries)), tries, generator)
+        starts = [Belief(*(table[:, some] for table in one)) for one in known]
+        found, terms = _tried(model.select(some.repeat_interleave(tries)), tries, starts, generator)
         picks, own = _chosen(found, terms, tries)
         most, is_new = max(most, picks.shape[1]), is_new or bool(picks.any())
         levels[:, some, : picks.shape[1]] = own
@@ -77,10 +94,12 @@ def _drawn(
     }
 
 
-def _tried(model: Model, tries: int, generator: torch.Generator) -> tuple[SeriesGuide, Tensor]:
+def _tried(
+    model: Model, tries: int, known: Sequence[Belief], generator: torch.Generator
+) -> tuple[SeriesGuide, Tensor]:
     """Smoothers for a model with that many copies of each series, and their log likelihoods node by node.
 
-    The first of each begins from the model's own guide.
+    The first of each begin from the `known` references.
     """
     guide, groups, given = model.series_guide, len(model.data), model.evidence.given(model.data)
     smoother = _RandomSmoother(model.chain, model.evidence.observed, given.sites(), groups)
@@ -90,14 +109,15 @@ def _tried(model: Model, tries: int, generator: torch.Generator) -> tuple[Series
     # A far peak of the start's law gets a prior of its own, in a third of the tries.
     prior = smoother.prior
     starts, log_priors = far_starts(model.chain.start, prior, generator)
-    is_far = (order % 3 == 2) & (log_priors > -math.inf)
+    is_far = (order % 3 == 2) & (order >= len(known)) & (log_priors > -math.inf)
     prior = prior._replace(mean=torch.where(is_far[:, None], starts, prior.mean))
     xi = normal(prior.mean.shape, prior.mean, generator)
     smoother.prior = Belief(
         **_drawn(smoother.boldness, xi, prior.mean, 0 * prior.covariance, prior.covariance)
     )
     belief, smoother.prior = smoother._filtered(), prior
-    belief.mean[:, order == 0] = math.nan
+    for place, (mean, covariance) in enumerate(known):
+        belief.mean[:, order == place], belief.covariance[:, order == place] = mean, covariance
     belief = kept(belief, Belief(guide.twists.mean, guide.twists.covariance))
     found = smoother.fit(belief, _ROUNDS, is_strict=False) or guide
     terms = smoother.log_terms(Belief(found.twists.mean, found.twists.covariance))

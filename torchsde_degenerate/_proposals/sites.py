@@ -25,6 +25,7 @@ _LARGEST_BLOCK = 8  # Values that a potential couples. Above this, its moments w
 _WIDTHS = 1.2, 4.0, 1.5  # Of the quadrature's points: two around the cavity, and one around the posterior.
 _ZOOMS = 3  # Rounds of quadrature, each about the last one's posterior, to resolve a sharp potential.
 _MOST_ZOOMS, _OUTERMOST = 8, 0.98  # With those that search outwards; the share of the points' reach.
+_FLAT = 1e100  # One over an sd of G that is none.
 _DAMPING = 0.7  # The share of a new factor that is taken. Factors that are updated together can oscillate.
 
 
@@ -144,6 +145,8 @@ def _matched(earlier: Factor | None, moments: _Moments) -> dict[str, Any]:
     cavity, root, centre, spread, _ = moments
     values, axes = _eigh(spread)
     inverse = inverse_and_logdet(root.flatten(0, 1))[0].view_as(root)
+    # Where G is flat, the moments are rounding errors. Later rounds would take them for sharp data.
+    inverse = torch.where(inverse.abs() < _FLAT, inverse, 0)
     narrowing = (axes * (1 / values.clamp_min(1e-12) - 1).clamp_min(0)[..., None, :]) @ axes.mT
     precision, gradient = zeroed(inverse.mT @ narrowing @ inverse), zeroed(inverse.mT @ centre)
     precision = torch.diag_embed(precision[..., 0, 0]) if root.shape[-1] == 1 else precision[:, 0]

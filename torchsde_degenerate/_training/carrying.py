@@ -12,6 +12,7 @@ from torch import Tensor
 from .._base.limits import LARGEST_STATE
 from .._proposals.defensive import Shares
 from .._proposals.mixture import MixtureGuide
+from .._proposals.mixture_fit import references
 from .._proposals.model import Model
 from .._proposals.smoother import SeriesGuide
 from .._proposals.smoother_fit import Smoother
@@ -48,9 +49,8 @@ def carried(old: Model, new: Model) -> Model | None:
         return None
     known, wanted = (one.chain.grid.drift_clock.mean(1) for one in (old, new))
     known, wanted, modes = known[: len(guide.twists.mean)], wanted[: smoother.K + 1], []
-    for mode in guide.modes:
-        mean, covariance = (interpolated(table, known, wanted) for table in mode.twists[:2])
-        moved = replace(mode, twists=mode.twists._replace(mean=mean, covariance=covariance))
+    for mode, belief in zip(guide.modes, references(old, wanted)):
+        moved = replace(mode, twists=mode.twists._replace(**belief._asdict()))
         if len(mode.factors) != len(smoother.sites) or (refitted := smoother.refit(moved)) is None:
             return None
         modes.append(refitted)
@@ -61,13 +61,6 @@ def carried(old: Model, new: Model) -> Model | None:
     places = {0: 0} | dict(zip(guide.nodes, smoother.nodes))
     uneven_nodes = frozenset(places[node] for node in old.uneven_nodes if node in places)
     return replace(new.steered(guide=fresh), shares=old.shares, uneven_nodes=uneven_nodes)
-
-
-def interpolated(values: Tensor, known: Tensor, wanted: Tensor) -> Tensor:
-    """Along the first axis. Use the drift's clock: a coordinate with no noise is too precise for another."""
-    right = torch.searchsorted(known, wanted).clamp(1, len(known) - 1)
-    share = ((wanted - known[right - 1]) / known.diff()[right - 1]).nan_to_num(0).clamp(0, 1)
-    return torch.lerp(values[right - 1], values[right], share.to(values).view(-1, *[1] * (values.ndim - 1)))
 
 
 def _smoother(model: Model) -> Smoother | None:

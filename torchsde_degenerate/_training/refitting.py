@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from .._base.calculus import interpolated
 from .._base.inputs import as_grid
 from .._base.limits import paths_within_budget
 from .._base.random import make_generator, systematic
@@ -34,7 +35,6 @@ from .._smc.genealogy import History
 from .._smc.tempering import tempered
 from .._smc.weights import normalised
 from . import amortised, series
-from .carrying import interpolated
 from .refining import better_guided
 from .regression import Trainer
 from .series import Part

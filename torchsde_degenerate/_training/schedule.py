@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -56,10 +57,11 @@ class Schedule:
     window: float | None
     parts: list[Part] | None = None
 
-    def run(self) -> None:
+    def run(self, earlier: Sequence[Part] = ()) -> None:
+        """A series' `earlier` parts are as for `adapt`."""
         model = self.trainer.model
         if model.evidence.is_series:
-            self._series(model.data)
+            self._series(model.data, earlier)
             return
         if model.y is not None:
             model.evidence.given(model.y)  # Names a y that no landing can hit, before any training.
@@ -218,9 +220,9 @@ class Schedule:
         tune(trainer, y, steps, self.wanted or _GOOD_FOR_ONE)
         trainer.model = with_leaps(trainer.model, trainer.generator)
 
-    def _series(self, y: Tensor) -> None:
+    def _series(self, y: Tensor, earlier: Sequence[Part]) -> None:
         trainer = self.trainer
-        self.parts = parts = series.adapt(trainer.model, y)
+        self.parts = parts = series.adapt(trainer.model, y, earlier=earlier)
         guided = [part.model for part in parts if part.model.control.guide is not None]
         if self._needs_search(parts[0].model):
             # The twist knows nothing of the route, so whole paths are weighted.

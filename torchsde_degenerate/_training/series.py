@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from .._base.limits import LARGEST_STATE
 from .._conditions.evidence import Given
 from .._proposals.defensive import Shares
 from .._proposals.forecast import ForecastGuide
+from .._proposals.mixture import MixtureGuide
 from .._proposals.mixture_fit import with_other_modes
 from .._proposals.model import Model
 from .._proposals.sigma_points import Belief
@@ -51,15 +53,23 @@ class Part(NamedTuple):
     cost: float = 0.0  # The relative variance of a path's weight.
 
 
-def adapt(model: Model, y: Tensor, negligible: float = _SUSPICIOUS) -> list[Part]:
+def adapt(
+    model: Model, y: Tensor, negligible: float = _SUSPICIOUS, earlier: Sequence[Part] = ()
+) -> list[Part]:
     """`model`, made ready to sample `y` `(B, times, k)`. It depends on no seed.
 
-    Further modes are left out if paths show that they hold a `negligible` share of the law.
+    Further modes are left out if paths show that they hold a `negligible` share of the law. Those of `earlier`
+    parts for the same y, on other steps or at other parameters, are looked for again.
     """
     parts = [Part(rows, model.for_rows(y, rows)) for rows in model.evidence.alike(y)]
     if not model.evidence.is_series:
         return [_for_end(model, part) for part in parts]
-    return [_guided(part.rows, part.model, negligible) for part in parts]
+    known = {
+        tuple(one.rows.tolist()): one.model
+        for one in earlier
+        if isinstance(one.model.control.guide, MixtureGuide)
+    }
+    return [_guided(one.rows, one.model, negligible, known.get(tuple(one.rows.tolist()))) for one in parts]
 
 
 def _for_end(fitted: Model, part: Part) -> Part:
@@ -89,7 +99,7 @@ def _smoother(model: Model, given: Given) -> Smoother:
     return Smoother(model.chain, model.evidence.observed, given.sites(), len(model.data))
 
 
-def _guided(rows: Tensor, model: Model, negligible: float) -> Part:
+def _guided(rows: Tensor, model: Model, negligible: float, earlier: Model | None) -> Part:
     given, generator = model.evidence.given(model.data), torch.Generator(rows.device).manual_seed(0)
     bare = replace(model.steered(guide=None, network=None), shares=Shares(), uneven_nodes=frozenset())
     if not given.sites():
@@ -108,7 +118,7 @@ def _guided(rows: Tensor, model: Model, negligible: float) -> Part:
     check_start_tail(bare, generator)
     pilot = explorer = run_pilot(bare, _PILOT_PATHS, generator)
     if not _is_linear(bare, given):
-        pilot, explorer = _explored(pilot, smoother.prior, negligible, generator)
+        pilot, explorer = _explored(pilot, smoother.prior, negligible, generator, earlier)
         explorer = _second_opinion(pilot, explorer, given, generator)
     is_poor = pilot.cost > max(_UNEVEN_TOTAL, SMOOTH * len(pilot.costs))
     if has_poor_guide := is_poor or _lacks_a_mode(pilot, explorer):
@@ -186,7 +196,7 @@ def _segments(model: Model) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _explored(
-    pilot: Pilot, prior: Belief, negligible: float, generator: torch.Generator
+    pilot: Pilot, prior: Belief, negligible: float, generator: torch.Generator, earlier: Model | None
 ) -> tuple[Pilot, Pilot]:
     """A pilot with all the modes that smoothers find, if there is any sign of them, and one that explores."""
     model, observation = pilot.model, pilot.model.evidence.observed
@@ -196,9 +206,11 @@ def _explored(
     has_far_start = far_starts(model.chain.start, prior, generator)[1] > -math.inf
     # Early data say little of a random effect, so there a filter is far from the smoother with one mode too.
     wandered = explorer.strayed if model.chain.context.effects else explorer.wandered
-    if not len(rows := (folds | has_far_start | (wandered > _SUSPICIOUS)).nonzero()[:, 0]):
+    if not len(
+        rows := (folds | has_far_start | (earlier is not None) | (wandered > _SUSPICIOUS)).nonzero()[:, 0]
+    ):
         return pilot, explorer
-    if (guide := with_other_modes(model, rows, generator)) is model.series_guide:
+    if (guide := with_other_modes(model, rows, generator, earlier)) is model.series_guide:
         return pilot, explorer
     if len(guide.modes) > 1:  # Smoothers that have not settled can pass for modes.
         elsewhere = run_pilot(model.steered(guide=guide), _EXPLORING_PATHS, generator, model.series_guide)

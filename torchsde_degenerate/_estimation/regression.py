@@ -1,0 +1,97 @@
+"""The peak of a noisy likelihood: climb response surfaces until one holds it precisely."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from .effort import PRECISION, READAPT, SOUND, add_paths, needed, noise
+from .newton import Function, Quadratic, Undefined, ascend, differences
+from .objective import REPLICATES, Objective
+from .response import Batch, design, design_size, response
+
+_RADIUS, _LEAST_RADIUS = 2.0, 0.25  # Of a surface's points, in sds.
+# Shares of that radius: within which the peak is central, to which a step may go, and up to which points of
+# earlier rounds are pooled.
+_CENTRAL, _FURTHEST, _POOLED = 0.4, 0.8, 1.2
+_BENT = 0.9  # The size at the radius of the terms that no quadratic has, from which the radius shrinks.
+_RESCALED = 0.5  # In log: a change of the sds after which the points are laid out again.
+_MOST_ROUNDS, _MOST_STEPS = 24, 12
+
+
+def regression_paths(objective: Objective, q: int, error: float) -> float:
+    """About what `regressed` takes for that `error`, in each replicate at all of its points."""
+    variance = float(objective.variances.sum()) * objective.count / REPLICATES
+    return max(design_size(q) * objective.first_count, 2 * q**2 * variance / error**2)
+
+
+def regressed(
+    objective: Objective, local: Quadratic, precision: float, coarser: Sequence[Batch]
+) -> tuple[Quadratic, bool, list[Batch]]:
+    """The peak near `local`, whether it was reached, and the points. Those on `coarser` steps help."""
+    radius, batches, adapted = _RADIUS, list[Batch](), local
+    for _ in range(_MOST_ROUNDS):
+        centre, frame = local.u, _frame(local, radius)
+        u = centre + design(len(centre), objective.generator) @ frame
+        values = objective.simulated(u, are_near=False)
+        if not (is_defined := values.isfinite().all(1)).all():
+            if radius <= _LEAST_RADIUS:
+                raise Undefined(bool(is_defined[0]))
+            radius /= 2
+            continue
+        batches.append(Batch(u, values, objective.count))
+        objective.spread = objective.spread.median()[None]
+        if (spread := float(objective.spread) / SOUND) > 1 and (
+            count := needed(objective, 2 * spread, len(u))
+        ):
+            add_paths(objective, count)
+            if spread > 2:
+                batches.pop()
+                continue
+
+        near, near_coarser = (_within(some, centre, frame * _POOLED) for some in (batches, coarser))
+        guess = objective.approximate if objective.follows_model else None
+        function, amplitude = response(near, near_coarser, centre, frame, guess)
+        objective.keep(local := _peak_within(function, replace(local, u=centre), frame))
+        inverse, kept = frame.inverse(), sum(one.count * len(one.u) for one in near) / len(u)
+        changes = (_frame(local, radius) @ inverse).norm(dim=1).log()
+        is_central = ((local.u - centre) @ inverse).norm() < _CENTRAL and local.distance < 8 * PRECISION
+        if not is_central or changes.abs().max() > _RESCALED:
+            objective.move(local.u)
+            if local.distance_to(adapted.u) > READAPT:
+                adapted = local
+                objective.adapt()
+        elif amplitude > _BENT and radius > _LEAST_RADIUS:
+            radius /= 1.5
+        elif count := needed(objective, noise(objective, local, precision), len(u), kept):
+            add_paths(objective, max(count, objective.count // 2))
+        else:
+            return local, True, batches
+    return local, False, batches
+
+
+def _frame(local: Quadratic, radius: float) -> Tensor:
+    """It spans at most one in u, however little curvature there is."""
+    return local.frame(radius, _RADIUS**2)
+
+
+def _within(batches: Sequence[Batch], centre: Tensor, frame: Tensor) -> list[Batch]:
+    rows = [((one.u - centre) @ frame.inverse()).norm(dim=1) < 1 for one in batches]
+    return [
+        Batch(u[own], values[own], count) for (u, values, count), own in zip(batches, rows) if own.sum() > 2
+    ]
+
+
+def _peak_within(function: Function, near: Quadratic, frame: Tensor) -> Quadratic:
+    """The highest point of `function` that a step from `near.u` may go to."""
+    inverse, narrow = frame.inverse(), frame / 16
+    slope = float((frame @ differences(function, near, narrow, 0).gradient[0]).norm())
+
+    def fenced(u: Tensor) -> Tensor:
+        beyond = (((u - near.u) @ inverse).norm(dim=1, keepdim=True) - _FURTHEST).clamp_min(0)
+        return function(u)[:, :1] - (1e3 + 100 * slope) * beyond**3
+
+    top = ascend(fenced, differences(fenced, near, narrow, 2), PRECISION, _MOST_STEPS)
+    return differences(function, top, narrow, 2)
