@@ -1,4 +1,4 @@
-"""Small studies from many fields, with simulated data and rough starts. Each gives the arguments of `estimate`.
+"""Studies from many fields, with simulated data and rough starts. Each gives the arguments of `estimate`.
 
 The first group once gave no answer in 40 s. `NEW` are models that no default was chosen for.
 """

@@ -6,6 +6,7 @@ or rough, a response surface is fitted to their likelihoods.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -97,9 +98,9 @@ def _regressed(
     local, has_arrived, batches = regressed(objective, local, precision, coarser)
     correction = None
     with suppress(Undefined):
-        correction = (
-            local - quadratic(objective.approximate, local.u, local) if objective.follows_model else None
-        )
+        if objective.follows_model:
+            correction = local - quadratic(objective.approximate, local.u, local)
+            correction = correction if _mismatch(correction, local) < _FAITHFUL else None
     return Summit(local, correction, has_arrived, batches)
 
 
@@ -167,15 +168,23 @@ def _remeasured(objective: Objective, local: Quadratic, known: Quadratic) -> Qua
     return replace(fresh, information=known.information) if is_same.all() else None
 
 
+def _mismatch(correction: Quadratic, local: Quadratic, chance: float = 0) -> float:
+    """The relative error of the Gaussian model's curvature, less so many standard errors of that.
+
+    It is infinite if the model's peak is far off.
+    """
+    root = torch.linalg.cholesky(local.covariance)
+    if (correction.gradient[0] @ root).norm() > _FURTHEST:
+        return math.inf
+    errors = root.T @ correction.information @ root
+    return float(torch.linalg.matrix_norm(errors[0], 2) - chance * jackknife(errors).max())
+
+
 def _corrected(objective: Objective, local: Quadratic, sides: int, known: Quadratic | None) -> Summit | None:
     """The cross terms of a correction that is `known` need not be measured again."""
     correction = known and _remeasured(objective, local, known)
     correction = correction or differences(partial(_gap, objective), local, local.frame(WIDTH), sides)
-    root = torch.linalg.cholesky(local.covariance)
-    errors = root.T @ correction.information @ root
-    noise = float(jackknife(errors).max())
-    mismatch = float(torch.linalg.matrix_norm(errors[0], 2)) - noise
-    if mismatch - noise > _FAITHFUL or (correction.gradient[0] @ root).norm() > _FURTHEST:
+    if _mismatch(correction, local, 2) > _FAITHFUL:
         return None
     summit = _followed(objective, local, correction)
     if local.distance_to(summit.local.u) > READAPT:  # The model may have led to where it is far off.
@@ -185,5 +194,7 @@ def _corrected(objective: Objective, local: Quadratic, sides: int, known: Quadra
             return None
     # The correction's own error grows with its size, and with the distance from where it was measured.
     reach = max(float(local.distance_to(summit.local.u)), 0 if sides else 1)
-    is_near = reach * max(mismatch, 0.04) < max(2.4 * PRECISION, summit.local.peak_error)
+    is_near = reach * max(_mismatch(correction, local, 1), 0.04) < max(
+        2.4 * PRECISION, summit.local.peak_error
+    )
     return summit._replace(has_arrived=summit.has_arrived and is_near)

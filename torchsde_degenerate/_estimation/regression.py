@@ -16,8 +16,9 @@ _RADIUS, _LEAST_RADIUS = 2.0, 0.25  # Of a surface's points, in sds.
 # Shares of that radius: within which the peak is central, to which a step may go, and up to which points of
 # earlier rounds are pooled.
 _CENTRAL, _FURTHEST, _POOLED = 0.4, 0.8, 1.2
-_BENT = 0.9  # The size at the radius of the terms that no quadratic has, from which the radius shrinks.
+_BENT = 3.0  # The size at the radius of the terms that no quadratic has, from which the radius shrinks.
 _RESCALED = 0.5  # In log: a change of the sds after which the points are laid out again.
+_NARROW = 1 / 16  # Of the radius, for differences of a surface.
 _MOST_ROUNDS, _MOST_STEPS = 24, 12
 
 
@@ -52,11 +53,14 @@ def regressed(
                 continue
 
         near, near_coarser = (_within(some, centre, frame * _POOLED) for some in (batches, coarser))
-        guess = objective.approximate if objective.follows_model else None
-        function, amplitude = response(near, near_coarser, centre, frame, guess)
+        function, doubt, amplitude = response(near, near_coarser, centre, frame)
         objective.keep(local := _peak_within(function, replace(local, u=centre), frame))
         inverse, kept = frame.inverse(), sum(one.count * len(one.u) for one in near) / len(u)
         changes = (_frame(local, radius) @ inverse).norm(dim=1).log()
+        # A jackknife of few replicates can look small by chance, and sees nothing of the higher terms.
+        excess = max(
+            noise(objective, one, precision) for one in (local, differences(doubt, local, frame * _NARROW, 2))
+        )
         is_central = ((local.u - centre) @ inverse).norm() < _CENTRAL and local.distance < 8 * PRECISION
         if not is_central or changes.abs().max() > _RESCALED:
             objective.move(local.u)
@@ -65,7 +69,7 @@ def regressed(
                 objective.adapt()
         elif amplitude > _BENT and radius > _LEAST_RADIUS:
             radius /= 1.5
-        elif count := needed(objective, noise(objective, local, precision), len(u), kept):
+        elif count := needed(objective, excess, len(u), kept):
             add_paths(objective, max(count, objective.count // 2))
         else:
             return local, True, batches
@@ -86,7 +90,7 @@ def _within(batches: Sequence[Batch], centre: Tensor, frame: Tensor) -> list[Bat
 
 def _peak_within(function: Function, near: Quadratic, frame: Tensor) -> Quadratic:
     """The highest point of `function` that a step from `near.u` may go to."""
-    inverse, narrow = frame.inverse(), frame / 16
+    inverse, narrow = frame.inverse(), frame * _NARROW
     slope = float((frame @ differences(function, near, narrow, 0).gradient[0]).norm())
 
     def fenced(u: Tensor) -> Tensor:

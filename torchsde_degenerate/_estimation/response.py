@@ -19,7 +19,6 @@ _POINTS_PER_TERM, _LEAST_POINTS = 3, 32
 _NEAREST = 0.2  # Of the radius. Inner points tell the peak's own slope and curvature from higher terms.
 _HIGHER = 0.25  # The variance of each further order of terms, over that of the one before.
 _AMPLITUDES = 2.0 ** torch.arange(-14, 4, device="cpu").double()  # Of the cubic terms, that are tried.
-_DOUBT = 0.5  # The prior sd of the factor on a guess's shape, whose mean is one.
 _ROUNDING = 1e-4  # The least noise of a value.
 
 
@@ -31,14 +30,19 @@ class Batch(NamedTuple):
     count: int  # Of the paths in each replicate.
 
     @property
-    def variances(self) -> Tensor:
-        """Of each value, apart from the error that all share. One that looks small may be so by chance."""
-        own = jackknife((self.values - self.values.median(0).values).T).square()
-        return own.clamp_min(own.quantile(0.6)) + _ROUNDING**2
+    def covariance(self) -> Tensor:
+        """Of the values: an error that all share, and each one's own, which may look small by chance."""
+        shared = self.values.median(0).values
+        own = jackknife((self.values - shared).T).square()
+        usual = own.quantile(0.6)
+        # The log of one replicate is too low by half its variance. Under a heavy tail their mean is too.
+        bias = usual * (len(shared) - 1) / 2
+        return (own.clamp_min(usual) + _ROUNDING**2).diag() + jackknife(shared).square() + bias.square()
 
 
 class Response(NamedTuple):
     function: Function
+    doubt: Function  # The same, with columns whose jackknife is the regression's own error.
     amplitude: float  # Of what is no quadratic, at a distance of one.
 
 
@@ -54,35 +58,27 @@ def design(q: int, generator: torch.Generator) -> Tensor:
     return torch.cat([0 * half[:1], half, -half])
 
 
-def response(
-    batches: list[Batch], coarser: list[Batch], centre: Tensor, frame: Tensor, guess: Function | None
-) -> Response:
+def response(batches: list[Batch], coarser: list[Batch], centre: Tensor, frame: Tensor) -> Response:
     """In the coordinates z of `centre` + z `frame`.
 
-    Batches from `coarser` steps have a quadratic of their own, and so tell only of the higher terms. A `guess`
-    may know those too.
+    Batches from `coarser` steps have a quadratic of their own, and so tell only of the higher terms.
     """
-    size, every = (len(centre) + 1) * (len(centre) + 2) // 2, [*batches, *coarser]
-    if coarser and sum(len(one.u) for one in coarser) < 2 * size:
-        return response(batches, [], centre, frame, guess)
-    u, values = torch.cat([one.u for one in every]), torch.cat([one.values for one in every])
-    z = (u - centre) @ (inverse := frame.inverse())
-    sizes = [sum(len(one.u) for one in some) for some in (batches, coarser) if some]
-    terms = torch.block_diag(*_quadratic_terms(z).split(sizes))
-    shape = guess(u) if guess else u.new_zeros(len(u), 1)
-    if not shape.isfinite().all():
-        return response(batches, coarser, centre, frame, None)
-    level = shape.mean()
-    shape, values = shape - level, values - (shape - level)
-    shared = [jackknife(one.values.median(0).values).square().expand(len(one.u), len(one.u)) for one in every]
-    noise = torch.cat([one.variances for one in every]).diag() + torch.block_diag(*shared)
-    noise, higher = noise + _DOUBT**2 * shape @ shape.T, _higher_terms(z, z)
+    size, inverse = (len(centre) + 1) * (len(centre) + 2) // 2, frame.inverse()
+    levels = [batches, coarser] if sum(len(one.u) for one in coarser) >= 2 * size else [batches]
+    every = [one for level in levels for one in level]
+    z, values = (
+        (torch.cat([one.u for one in every]) - centre) @ inverse,
+        torch.cat([one.values for one in every]),
+    )
+    terms = torch.block_diag(
+        *_quadratic_terms(z).split([sum(len(one.u) for one in level) for level in levels])
+    )
+    noise, higher = torch.block_diag(*(one.covariance for one in every)), _higher_terms(z, z)
 
-    # Restricted maximum likelihood: the amplitude is judged on the contrasts that no quadratic has.
+    # Restricted maximum likelihood: the amplitude is judged on the contrasts that no quadratic has. They are
+    # turned so as to be independent at every amplitude.
     contrasts = torch.linalg.qr(terms, "complete").Q[:, terms.shape[1] :]
-    root, failed = torch.linalg.cholesky_ex(contrasts.T @ noise @ contrasts)
-    if failed:  # The guess is so wild that rounding hides the noise.
-        return response(batches, coarser, centre, frame, None)
+    root = torch.linalg.cholesky(contrasts.T @ noise @ contrasts)
     contrasts = torch.linalg.solve_triangular(root, contrasts.T, upper=False)
     spectrum, axes = torch.linalg.eigh(contrasts @ higher @ contrasts.T)
     contrasts = axes.T @ contrasts
@@ -91,15 +87,27 @@ def response(
     # Too small an amplitude would bias the peak, so the largest that fits about as well is taken.
     best = int((deviances < deviances.min() + 1).nonzero().max())
     weights, amplitude = contrasts.T @ (scores / variances[best, :, None]), float(_AMPLITUDES[best])
-    quadratic = torch.linalg.lstsq(terms, values - (noise + amplitude**2 * higher) @ weights).solution[:size]
-    factor = 1 + _DOUBT**2 * shape.T @ weights
 
-    def function(points: Tensor) -> Tensor:
-        own = (points - centre) @ inverse
-        fitted = _quadratic_terms(own) @ quadratic + amplitude**2 * _higher_terms(own, z) @ weights
-        return fitted + (guess(points) - level) * factor if guess else fitted
+    covariance, projection = noise + amplitude**2 * higher, torch.linalg.pinv(terms)[:size]
+    quadratic = projection @ (values - covariance @ weights)
+    explained = projection @ covariance @ contrasts.T / variances[best].sqrt()
+    errors = _jackknife_columns(projection @ covariance @ projection.T - explained @ explained.T)
 
-    return Response(function, amplitude)
+    def function(u: Tensor) -> Tensor:
+        own = (u - centre) @ inverse
+        return _quadratic_terms(own) @ quadratic + amplitude**2 * _higher_terms(own, z) @ weights
+
+    def doubt(u: Tensor) -> Tensor:
+        return function(u)[:, :1] + _quadratic_terms((u - centre) @ inverse) @ errors
+
+    return Response(function, doubt, amplitude)
+
+
+def _jackknife_columns(covariance: Tensor) -> Tensor:
+    """Zero, and then deviations whose jackknife gives that `covariance`."""
+    (spectrum, axes), size = torch.linalg.eigh(covariance), len(covariance)
+    root = axes * (spectrum.clamp_min(0) * size / (2 * size - 1)).sqrt()
+    return torch.cat([0 * root[:, :1], root, -root], 1)
 
 
 def _quadratic_terms(z: Tensor) -> Tensor:

@@ -144,7 +144,7 @@ class Surface:
         return 1 / (1 - saved / float(variances.sum())) if saved else 1.0
 
     def adapt(self, earlier: Sequence[Cohort] = ()) -> None:
-        """Take the guide and the defences that `fit` would at `centre`, given the modes of `earlier` anchors."""
+        """Take the guide and defences that `fit` would at `centre`, given the modes of `earlier` anchors."""
         if self.is_plain_sum:
             return
         with self.running():

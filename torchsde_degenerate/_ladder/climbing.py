@@ -129,8 +129,9 @@ class Ladder:
         if self._is_slow:
             warnings.warn(
                 f"The answers converge slowly as the steps shrink, and at {model.dynamics.K} steps they are "
-                f"not known to be within the tolerance. log p(y) may be off by {model.grid_error:.2g}, which is the "
-                "samples' grid_error. Noise that vanishes or jumps can do this, or a very stiff drift.",
+                f"not known to be within the tolerance. log p(y) may be off by {model.grid_error:.2g}, "
+                "which is the samples' grid_error. Noise that vanishes or jumps can do this, or a very stiff "
+                "drift.",
                 stacklevel=2,
             )
         return model

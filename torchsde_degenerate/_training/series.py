@@ -58,8 +58,8 @@ def adapt(
 ) -> list[Part]:
     """`model`, made ready to sample `y` `(B, times, k)`. It depends on no seed.
 
-    Further modes are left out if paths show that they hold a `negligible` share of the law. Those of `earlier`
-    parts for the same y, on other steps or at other parameters, are looked for again.
+    Further modes are left out if paths show that they hold a `negligible` share of the law. Those of
+    `earlier` parts for the same y, on other steps or at other parameters, are looked for again.
     """
     parts = [Part(rows, model.for_rows(y, rows)) for rows in model.evidence.alike(y)]
     if not model.evidence.is_series:
