@@ -110,9 +110,12 @@ class Gradient:
         bridge, generator = td.fit(**keywords, seed=seed, progress=False, **options), torch.Generator()
         values = (bridge.log_likelihood(generator=generator.manual_seed(run)) for run in range(_GRADIENTS))
         found = (dict(zip(held, torch.autograd.grad(value, list(held.values())))) for value in values)
-        return [[float(sde.entry(one, name)) * sde.scales[name] for name in study.names] for one in found]
+        each = ([float(sde.entry(one, name)) * sde.scales[name] for name in study.names] for one in found)
+        return next(each), each
 
-    def assess(self, gradients):
+    def assess(self, result):
+        """Only the first gradient is timed. The others measure its noise."""
+        gradients = [result[0], *result[1]]
         misses = (
             (self.gradient.new_tensor(gradients) - self.gradient) @ self.best.covariance / self.best.errors
         )

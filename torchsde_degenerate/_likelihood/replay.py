@@ -6,6 +6,7 @@ gradient wrong. A replay has none of them, so whatever jumps in it belongs to th
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,13 +25,22 @@ from .._smc.protocols import Memory
 
 
 def chosen_steps(model: Model, most: int, generator: torch.Generator) -> list[int]:
-    """Enough steps to run all of the user's code. If it ignores time, `most` of each kind will do."""
-    steps = list(range(weighed_steps(model)))
-    if model.dynamics.reads_time or model.evidence.route is not None:
+    """Enough steps to run all of the user's code: `most` of each kind, unless it may hide a change in time."""
+    steps, dynamics, grid = list(range(weighed_steps(model))), model.dynamics, model.chain.grid
+    if (
+        model.evidence.route is not None
+        or dynamics.reads_time
+        and (not dynamics.is_compiled or grid.steps.are_given or grid.subjects > 1)
+    ):
         return steps
-    changes = model.chain.grid.changes[: len(steps)].any(1).nonzero()[:, 0].tolist()
+    changes = grid.changes[: len(steps)].any(1).nonzero()[:, 0].tolist()
     terms = (one for one in model.evidence.given(model.data).terms if isinstance(one, Term))
-    kinds = [steps, changes, *([node - 1 for node in term.nodes if node] for term in terms)]
+    kinds = [changes, *([node - 1 for node in term.nodes if node] for term in terms)]
+    # The grid has a break wherever the graph compares the time. Each piece counts, and each step beside one.
+    clock = grid.drift_clock.mean(1)[: len(steps)]
+    edges = torch.searchsorted(clock, clock.new_tensor(grid.steps.breaks)).tolist()
+    kinds += [steps[first:last] for first, last in itertools.pairwise([0, *sorted(edges), len(steps)])]
+    kinds += [[k] for edge in edges for k in steps[max(edge - 2, 0) : edge + 2]]
     orders = (torch.randperm(len(kind), generator=generator, device=generator.device) for kind in kinds)
     return sorted({kind[place] for kind, order in zip(kinds, orders) for place in order[:most].tolist()})
 

@@ -46,7 +46,8 @@ class Twists(NamedTuple):
     def spread(self) -> Tensor:
         """The sds around the reference path, with a floor: an exact value has none."""
         variances = self.covariance.diagonal(0, 2, 3).clamp_min(0)
-        return (variances + 0.1 * variances.mean(0)).sqrt() + 2e-4 * self.mean.std(0)
+        rounding = 1e-13 * self.mean.abs().amax((0, 2))[:, None]  # All that an empty compartment has.
+        return (variances + 0.1 * variances.mean(0)).sqrt() + 2e-4 * self.mean.std(0) + rounding
 
 
 class Twist(NamedTuple):
