@@ -39,7 +39,6 @@ _MOST_LOOKS, _MOST_MODES = 8, 32  # Peaks that are looked from, and that a poste
 _FRUITLESS = 3  # Climbs from one look that find nothing of note, after which lower points are left.
 _NOTICEABLE, _DECADES = 0.3, 12  # The change of the objective that sets a scale, and how far that is sought.
 _NUDGE, _NEAR_ZERO = 0.1, 0.01  # In u, and as a share of u: where a sign is tried.
-_SHRINKAGES = 0.1, 0.01, 1e-3, 1e-4
 _ROUNDING = 1e-6  # Relative, of a log likelihood.
 
 
@@ -132,7 +131,6 @@ class Search:
         objective, halvings = self.objective, 0
         while not self._climb(self._start):
             points = self._scattered(self._start, _LEAST_SCATTERED * (4 if objective.is_smooth else 1))
-            points = torch.cat([self._with_less_variation(), points])
             objective.surface.restore([])
             values = objective.cheap(points)[:, 0]
             rows = values.argsort(descending=True)[:_FRUITLESS]
@@ -148,21 +146,6 @@ class Search:
                     "The likelihood is zero or undefined at the starting values and around them. Start "
                     f"nearer, and check the units of y. {objective.surface.error or ''}"
                 ) from objective.surface.error
-
-    def _with_less_variation(self) -> Tensor:
-        """The start, with far smaller sds of its random effects. Their own start is a guess of ours."""
-        unknowns, sds = (
-            self.objective.unknowns,
-            [effect.sd for effect in self.objective.unknowns.problem.effects],
-        )
-        is_sd = torch.cat(
-            [
-                torch.full((one.numel(),), any(one is sd for sd in sds), device="cpu")
-                for one in unknowns.parameters
-            ]
-        )
-        factors = unknowns.start.new_tensor(_SHRINKAGES if sds else [])[:, None]
-        return self.coordinates.u(torch.where(is_sd, unknowns.start * factors, unknowns.start))
 
     def _regrid(self, steps: Steps) -> None:
         """Climb again on other steps: from the best peak and, if that has moved far, from the start."""
