@@ -11,7 +11,6 @@ from torch import Tensor
 
 from .._base.limits import MOST_PATHS
 from .._base.random import make_generator, uniform
-from .._compile.tracer import storage
 from .._smc.weights import effective_size, normalised
 from .cohorts import Cohort
 from .laplace import Draws, Peaks, climb, standard_draws
@@ -45,9 +44,7 @@ def surface_type(unknowns: Unknowns) -> type[Surface]:
             *model.chain.context.by_subject.tensors,
             *(one.tensor for one in effects),
         ]
-        places = {storage(one) for one in varied}
-        inputs = [0, 1, *(j for j, one in enumerate(dynamics.code.captured, 2) if storage(one) in places)]
-        is_constant = dynamics.degrees(inputs)[1] <= 0
+        is_constant = dynamics.degrees([0, 1, *dynamics.inputs(varied)])[1] <= 0
         x = dynamics.parted(observation.pool.states[:1])[0]
         is_zero = is_constant and not dynamics.diffusion(dynamics.times[0], x).values().any()
     return Noiseless if is_zero else Surface

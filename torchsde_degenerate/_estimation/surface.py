@@ -82,7 +82,9 @@ class Surface:
         self._faults = 0
         self._known: dict[tuple[float, ...], float] = {}  # What `approximate` gave, from these anchors:
         self._known_anchors: list[SeriesGuide | None] = []
-        self.cohorts, self.is_smooth, self.is_hasty, self._failures = list[Cohort](), True, False, 0
+        self.cohorts, self.is_hasty, self._failures = list[Cohort](), False, 0
+        # A line through a jump in a random effect, as in a lag, would give a likelihood with false peaks.
+        self.is_smooth = not self.model.dynamics.jumps_in(one.tensor for one in problem.effects)
         # Nothing that is drawn counts, if every step ends on a datum that is the whole state.
         self.is_plain_sum = (
             unknowns.has_independent_intervals and self.model.dynamics.K == 1 and not keeps_paths

@@ -10,7 +10,7 @@ import copy
 import dis
 import inspect
 import math
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from types import CodeType
@@ -26,6 +26,7 @@ from .._base.limits import LARGEST_STATE
 from .._compile.code import Code
 from .._compile.facts import degrees, may_jump
 from .._compile.session import session
+from .._compile.tracer import storage
 from .modes import evaluating
 from .noise import Dense, Diagonal, Product, Projection, Sigma, distinct
 
@@ -168,6 +169,15 @@ class Dynamics:
             return math.inf, math.inf
         found = degrees(listing, variables)
         return max(found[: self.size]), max(found[self.size :])
+
+    def inputs(self, tensors: Iterable[Tensor]) -> list[int]:
+        """Those of `code` that hold any of the user's `tensors`."""
+        places = set(map(storage, tensors))
+        return [j for j, one in enumerate(self.code.captured, 2) if storage(one) in places]
+
+    def jumps_in(self, tensors: Iterable[Tensor]) -> bool:
+        """Whether the graph shows that b or σ may jump as those move."""
+        return self.code.listing is not None and any(may_jump(self.code.listing, self.inputs(tensors)))
 
     @property
     def may_jump(self) -> tuple[bool, bool]:
