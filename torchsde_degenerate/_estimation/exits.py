@@ -7,6 +7,7 @@ The search takes its curvature from the outer products of the trials' scores (Be
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -21,6 +22,7 @@ from .._exits.bridge import ExitBridge
 from .._exits.likelihood import MOST_HALVINGS, check_reached
 from .._exits.nodes import Nodes
 from .._exits.paths import PANELS, REPLICATES, Paths, allotted, pilot
+from .._exits.renewal import solved
 from .._exits.survey import surveyed
 from .._exits.trials import INSIDE, Exits
 from .._ladder.climbing import TOLERANCE, TOLERANCE_PER_DATUM
@@ -122,17 +124,25 @@ class ExitSearch:
 
     def each(self, u: Tensor, error: float | None = None) -> Tensor:
         """`(G, 1 + replicates, B)`, as a jackknife's columns. Paths are allotted for the first of u."""
-        process, values = self.process, self.unknowns.split(self.coordinates.theta(u))
+        values = self.unknowns.split(self.coordinates.theta(u))
+        known = solved(self.process, values)
+        found = known.values[:, None].repeat(1, 1 + REPLICATES, 1)
+        if len(known.rest):
+            found[..., known.rest] = self._from_paths(values, known.rest, error)
+        self.bar.update(len(u))
+        return found
+
+    def _from_paths(self, values: Sequence[Tensor], rows: Tensor, error: float | None) -> Tensor:
+        process, effort = self.process, self.effort * len(rows) / len(self.unknowns.y)
         # A lattice's noise has a slope, which a delay would feel. Among many paths, sharing saves little.
         is_shared = (
             self.effort < _OWN * len(self.unknowns.y) or len(process.value_of("delay", values).unique()) == 1
         )
-        nodes = Nodes.of(process, values, self.halvings if is_shared else None)
-        generator = make_generator(self.seed, u.device)
+        nodes = Nodes.of(process, values, self.halvings if is_shared else None, rows)
+        generator = make_generator(self.seed, rows.device)
         found = pilot(process, nodes, values, self.halvings, generator)
-        counts = allotted(found, nodes.influences(found.values, "sum"), error, self.effort)
+        counts = allotted(found, nodes.influences(found.values, "sum"), error, effort)
         runs = Paths(process, nodes, values, self.halvings, found.reference).log_densities(counts, generator)
-        self.bar.update(len(u))
         return nodes.log_likelihoods(jackknifed(runs))
 
     def defined(self, u: Tensor) -> Tensor:

@@ -11,9 +11,10 @@ from torch import Tensor
 from .._ladder.climbing import TOLERANCE
 from .._ladder.extrapolation import extrapolated
 from .._smc.weights import jackknife, jackknifed
-from .nodes import Nodes
+from .nodes import Nodes, timed
 from .paths import REPLICATES, Paths, allotted, pilot
 from .process import Process
+from .renewal import solved
 from .trials import INSIDE
 
 MOST_HALVINGS = 7
@@ -35,11 +36,18 @@ class Likelihoods(NamedTuple):
 
 def settled(process: Process, generator: torch.Generator | None) -> Likelihoods:
     """It takes three grids at least, since two that are far too coarse may agree by chance."""
-    precision, halvings = _ROUGH * _PRECISION, 2
-    rungs = [_measured(process, one, precision, generator) for one in range(halvings)]
+    precision, halvings, known = _ROUGH * _PRECISION, 2, solved(process, ())
+
+    def measured(halvings: int) -> Tensor:
+        found = torch.cat([known.values, torch.zeros_like(known.values)])
+        if len(known.rest):
+            found[:, known.rest] = _measured(process, known.rest, halvings, precision, generator)
+        return found
+
+    rungs = [measured(one) for one in range(halvings)]
     while True:
-        rungs[halvings:] = [_measured(process, halvings, precision, generator)]
-        values, errors, shares = torch.stack(rungs[-3:], 1)
+        rungs[halvings:] = [measured(halvings)]
+        values, errors = torch.stack(rungs[-3:], 1)
         error = extrapolated(values, errors)
         is_sound = ((error.size - 2 * error.noise < TOLERANCE / 2) & (errors[1:] < _NOISY).all(0)).all()
         if (values == -_HUGE).all(0).any() or (
@@ -48,7 +56,7 @@ def settled(process: Process, generator: torch.Generator | None) -> Likelihoods:
             break
         if is_sound:
             precision = _PRECISION
-            rungs[-2] = _measured(process, halvings - 1, precision, generator)
+            rungs[-2] = measured(halvings - 1)
         else:
             halvings += 1
     check_reached(process, values[-1] > -_HUGE, errors[-1] < _NOISY)
@@ -58,12 +66,15 @@ def settled(process: Process, generator: torch.Generator | None) -> Likelihoods:
             f"{error.size.max():.2g}. See grid_error.",
             stacklevel=4,
         )
-    return Likelihoods(values[-1], errors[-1], error.size, shares[-1], halvings)
+    shares = -(timed(process, ())[2][0] - values[-1]).expm1().clamp_max(0)
+    return Likelihoods(values[-1], errors[-1], error.size + known.errors, shares, halvings)
 
 
-def _measured(process: Process, halvings: int, precision: float, generator: torch.Generator | None) -> Tensor:
-    """`(3, B)`: log p, its error, and the chance of no lapse. A rough run sizes the one that counts."""
-    nodes = Nodes.of(process, (), halvings)
+def _measured(
+    process: Process, rows: Tensor, halvings: int, precision: float, generator: torch.Generator | None
+) -> Tensor:
+    """`(2, rows)`: log p and its error. A rough run sizes the one that counts."""
+    nodes = Nodes.of(process, (), halvings, rows)
     found = pilot(process, nodes, (), halvings, generator)
     paths = Paths(process, nodes, (), halvings, found.reference)
     influences, sds = nodes.influences(found.values, "amax").clamp_max(1), found.sds
@@ -73,8 +84,7 @@ def _measured(process: Process, halvings: int, precision: float, generator: torc
         runs = paths.log_densities(counts := counts.maximum(allotted(found, influences, None, 0)), generator)
         sds = torch.fmax((runs[0].var(0) * counts).sqrt().clamp_max(4 * found.sds.max()), found.sds / 4)
     variants = nodes.log_likelihoods(jackknifed(runs))[0]
-    shares = -(nodes.log_lapse[0] - variants[0]).expm1()
-    return torch.stack([variants[0], jackknife(variants), shares]).nan_to_num(0, _HUGE, -_HUGE)
+    return torch.stack([variants[0], jackknife(variants)]).nan_to_num(0, _HUGE, -_HUGE)
 
 
 def check_reached(process: Process, is_found: Tensor, is_precise: Tensor) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor
 from .process import Process
 from .trials import INSIDE
 
-_ORDER = 6  # Points of the lattice behind each value.
+ORDER = 6  # Points of the lattice behind each value.
 _PER_OCTAVE = 3  # On the coarsest steps. Each halving has √2 times as many, for an eighth of the error.
 
 
@@ -40,42 +40,44 @@ class Nodes:
     log_lapse: Tensor
 
     @classmethod
-    def of(cls, process: Process, values: Sequence[Tensor], halvings: int | None) -> Nodes:
-        """At those `values` of θ. Without `halvings`, every trial has its own time."""
-        (at, exits, _), ways = process.trials, len(process.exits.where)
-        delay, lapse = (process.value_of(name, values) for name in ("delay", "lapse"))
-        times = (at - delay).expand(len(values[0]) if values else 1, -1)
-        is_early, cells = times <= 0, (process.kinds * (ways + 1) + exits).unique(return_inverse=True)[1]
+    def of(
+        cls,
+        process: Process,
+        values: Sequence[Tensor],
+        halvings: int | None,
+        rows: Tensor | slice = slice(None),
+    ) -> Nodes:
+        """At those `values` of θ, for the trials in `rows`. Without `halvings`, each has its own time."""
+        at, exits, kinds = (one[rows] for one in (*process.trials[:2], process.kinds))
+        times, log_kept, log_lapse = (one[:, rows] for one in timed(process, values))
+        cells = (kinds * (len(process.exits.where) + 1) + exits).unique(return_inverse=True)[1]
+        is_early = times <= 0
         top = at.new_zeros(len(at)).scatter_reduce(0, cells, times.amax(0), "amax")[cells]
         top = torch.where(top > 0, top, process.span)
         times = torch.where(is_early, top * (exits != INSIDE), times)
 
         spacing = math.log(2) / (_PER_OCTAVE * 2 ** ((halvings or 0) / 2))
         depths = torch.where(is_early, 0, (top / times).log() / spacing)
-        offsets, own = torch.arange(_ORDER, device="cpu"), at.unique(return_inverse=True)[1]
-        points = (depths.floor().long() - (_ORDER // 2 - 1)).clamp_min(0)[..., None] + offsets
+        offsets, own = torch.arange(ORDER, device="cpu"), at.unique(return_inverse=True)[1]
+        points = (depths.floor().long() - (ORDER // 2 - 1)).clamp_min(0)[..., None] + offsets
         size = 1 + max(int(points.max()), int(own.max()))  # A key holds a cell, and a point or a time in it.
         shared, own = cells[:, None] * size + points, cells * size + own
         is_own = (own.unique() // size).bincount() <= (shared.unique() // size).bincount()
         is_own = is_own[cells, None] | (halvings is None)
         keys, places = torch.where(is_own, own[:, None], shared).unique(return_inverse=True)
 
-        is_other = offsets[:, None] != offsets
-        factors = (depths[..., None] - points)[..., None, :] / (offsets[:, None] - offsets)
-        weights = torch.where(is_own, offsets == 0, torch.where(is_other, factors, 1).prod(3))
+        weights = torch.where(is_own, offsets == 0, lagrange(depths - points[..., 0]))
         owners = torch.arange(len(at), device="cpu")[:, None].expand_as(places).flatten()
         owners = torch.zeros_like(keys).scatter_reduce(0, places.flatten(), owners, "amax")
         lattice = top[owners] * (-spacing * (keys % size).double()).exp()
-        log_kept = (-lapse).log1p().expand_as(times).masked_fill(is_early & (exits != INSIDE), -math.inf)
-        lapsed = torch.where(exits == INSIDE, process.span - at, 1 / ways) / process.span
         return cls(
-            process.kinds[owners],
+            kinds[owners],
             exits[owners],
             torch.where(is_own[owners, 0], times[:, owners], lattice),
             places,
             weights * ~is_early[..., None],
             log_kept,
-            (lapse * lapsed).log().expand_as(times),
+            log_lapse,
         )
 
     def first(self) -> Nodes:
@@ -85,7 +87,7 @@ class Nodes:
     def without_lapse(self, values: Tensor) -> Tensor:
         """`(G, V, B)`, from V sets of log densities `(G, V, J)` at the nodes."""
         taken = values.gather(2, self.places.flatten(1)[:, None].expand(-1, values.shape[1], -1))
-        terms = taken.unflatten(2, (-1, _ORDER)) * (weights := self.weights[:, None])
+        terms = taken.unflatten(2, (-1, ORDER)) * (weights := self.weights[:, None])
         totals = torch.where(weights == 0, 0, terms).sum(3)
         return torch.where(totals.isfinite(), totals, -math.inf) + self.log_kept[:, None]
 
@@ -99,3 +101,22 @@ class Nodes:
         shares = torch.where(shares > 0, shares, is_possible)  # Where no path was found, more may find one.
         each = (self.weights[0].abs() * shares[:, None]).flatten()
         return torch.zeros_like(values).scatter_reduce(0, self.places[0].flatten(), each, reduction)
+
+
+def timed(process: Process, values: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    """`(G, B)`: each trial's time less its delay, and `log_kept` and `log_lapse` as `Nodes` has them."""
+    (at, exits, _), ways = process.trials, len(process.exits.where)
+    delay, lapse = (process.value_of(name, values) for name in ("delay", "lapse"))
+    times = (at - delay).expand(len(values[0]) if values else 1, -1)
+    log_kept = (-lapse).log1p().expand_as(times).masked_fill((times <= 0) & (exits != INSIDE), -math.inf)
+    lapsed = torch.where(exits == INSIDE, process.span - at, 1 / ways) / process.span
+    return times, log_kept, (lapse * lapsed).log().expand_as(times)
+
+
+def lagrange(places: Tensor) -> Tensor:
+    """`(..., ORDER)`: the weights that interpolate at those places, from values at 0, 1, 2 and so on."""
+    points = torch.arange(ORDER, device="cpu").double()
+    return (
+        torch.linalg.vander(places.flatten(), N=ORDER).view(*places.shape, -1)
+        @ torch.linalg.vander(points).inverse()
+    )
