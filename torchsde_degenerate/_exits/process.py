@@ -24,6 +24,7 @@ from .._conditions.labels import columns, entries
 from .._conditions.observation import Observation, Pool, call_observe
 from .._conditions.study import code_owners
 from .._conditions.subjects import read_per_subject, tied
+from .._sde.breaks import find_jumps
 from .._sde.calls import Call
 from .._sde.chain import Chain, stage_times
 from .._sde.context import Context, Probe, Table
@@ -43,6 +44,7 @@ NO_EFFECTS = (
 )
 _PROBED = 32  # States and times, on which the user's code is probed.
 _FINEST = 256  # Panels, on whose length the difference for Itô's correction is sized.
+_CELLS, _SCANNED = 4096, 32  # In which the exits are scanned for jumps, and the kinds of trial in one scan.
 
 
 class Process:
@@ -51,7 +53,7 @@ class Process:
     Attributes:
         kinds: `(B,)`: for each trial, the first that has the same covariates and so the same law.
         at, y: The series `(B, M)` and `(B, M, k)`, with NaN where it has no datum.
-        breaks: `(B, J)`: the times at which the SDE jumps, or NaN.
+        breaks: `(B, J)`: the times at which the SDE jumps and those around an exit's jump, or NaN.
         is_flat: Whether the exits are known to be affine in the state.
         is_linear: Whether the drift is too, and σ does not depend on the state.
         units: As a `Panel` has them. A survey sets them.
@@ -236,9 +238,26 @@ class Process:
         chain_on = partial(Chain.on, sde=dynamics.sde, start=start, names=self.problem.names)
         steps, ends = Steps(SPLITTING, self.span / LEAST_PANELS), self.ts[-1].expand(len(kinds), 1)
         steps = with_breaks(steps, chain_on, self.ts[[0, -1]], ends)
-        self.breaks = (
-            padded(steps.own_breaks or [steps.breaks], self.ts).expand(len(kinds), -1)[places] - self.ts[0]
-        )
+        breaks = [padded(steps.own_breaks or [steps.breaks], self.ts).expand(len(kinds), -1) - self.ts[0]]
+        if any(self._takes_time):
+            jumps = padded([own for some in kinds.split(_SCANNED) for own in self._jumps(some)], self.ts)
+            # An exit is straight within a step, so its jump gets a brief one of its own.
+            breaks += [jumps * (1 - ROUNDING), jumps * (1 + ROUNDING)]
+        self.breaks = torch.cat(breaks, 1)[places]
+
+    def _jumps(self, kinds: Tensor) -> list[tuple[float, ...]]:
+        """For each of those trials, the times at which an exit jumps."""
+        gaps = self.first_panel(self.within(kinds)).gaps
+
+        def scan(times: Tensor) -> Tensor:
+            groups = torch.arange(len(kinds), device=self.clock.device).repeat(len(times))
+            when = Grouped((self.ts[0] + times).repeat_interleave(len(kinds))[:, None].to(self.clock))
+            (found,) = gaps.select(groups)(self.safe.double().expand(len(groups), -1), times=when)
+            return found.expand(len(groups), -1).unflatten(0, (len(times), -1)).cpu().nan_to_num(0)
+
+        points = torch.linspace(0, self.span, _CELLS + 1, dtype=torch.float64, device="cpu")
+        times, _, whose = find_jumps(scan, points, scan(points))
+        return [tuple(times[whose == row].tolist()) for row in range(len(kinds))]
 
     def _moved(self, x: Tensor, length: Tensor, noise: Tensor, times: Tensor) -> list[Tensor]:
         dynamics, drifted, diffused = self.dynamics, 0.0, 0.0

@@ -71,7 +71,7 @@ def _found(
     switched, theirs = _switches(chain_on(Grid(times[[0, -1]])), points, len(states))
     values = scan(points)
     floor, margin, breaks = _ROUNDING * values.abs().amax(0), 1e-3 * span / cells, []
-    jumps, places, whose = _jumps(scan, points, values, floor)
+    jumps, places, whose = find_jumps(scan, points, values)
     for subject, allowed in enumerate(_MOST_MISFIT * (values.amax(0) - values.amin(0)) + floor):
         own = places[whose == subject]
         stretches = zip([0, *(own + 1).tolist()], [*own.tolist(), len(points) - 1])
@@ -143,13 +143,13 @@ def _values(chain_on: Callable[[Grid], Chain], states: Tensor, span: Tensor, tim
     return torch.cat(rows).view(len(times), len(states), -1).cpu()
 
 
-def _jumps(
-    scan: Callable[[Tensor], Tensor], points: Tensor, values: Tensor, floor: Tensor
+def find_jumps(
+    scan: Callable[[Tensor], Tensor], points: Tensor, values: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Their times, cells and subjects."""
+    """Their times, cells and subjects. `scan` gave the `values` `(times, subjects, columns)` at `points`."""
     changes, widths = values.diff(dim=0).abs(), points.diff()[:, None, None]
     slopes = pad(changes / widths, (0, 0, 0, 0, 1, 1), value=torch.inf)
-    expected = _STANDS_OUT * torch.minimum(slopes[:-2], slopes[2:]) * widths + floor
+    expected = _STANDS_OUT * torch.minimum(slopes[:-2], slopes[2:]) * widths + _ROUNDING * values.abs().amax(0)
     excess, columns = zeroed(changes / expected).max(2)
     cells, whose = (excess > 1).nonzero().unbind(1)
     columns = columns[cells, whose]
