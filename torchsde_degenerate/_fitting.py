@@ -97,6 +97,7 @@ def fit(
         stay: Likewise; it must hold at all times after the start, or until `reach` is first met.
         toward: From states to `(N,)`, growing as a rare event nears. It affects only efficiency.
         exits: When and how each trial first left a region. Trials are subjects, and may have a series.
+            Nothing is trained, so `seed` and `max_seconds` then apply to the bridge's calls.
         method: By default the answer is the SDE's own: the steps are halved until their error is small. With
             "euler" it is that of the Euler chain with one step for each interval of `ts`.
         ess: Train until the ESS is this high, or no longer rises. By default, until sampling is cheap.
@@ -127,7 +128,7 @@ def fit(
     if exits is not None:
         if any(one is not None for one in (network, steps, batch_size, learning_rate, ess, target, window)):
             raise ValueError("With exits nothing is trained, so leave out the arguments about training.")
-        return ExitBridge(problem, exits)
+        return ExitBridge(problem, exits, seed, max_seconds)
     return fit_problem(
         problem, seed, progress, network, steps, batch_size, learning_rate, ess, target, window, max_seconds
     )

@@ -14,6 +14,8 @@ from tests.helpers import SDE, Linear, rng
 BOUNDS = {"up": lambda x: x[:, 0] - 1, "down": lambda x: -0.7 - x[:, 0]}
 UP = {"up": BOUNDS["up"]}
 TOLERANCE = 0.07  # Four times the promised error of the paths, and that of the steps.
+# A linear SDE in one dimension is solved. A second coordinate, which no exit reads, leaves it to the paths.
+BOTH_WAYS = pytest.mark.parametrize(("x0", "tolerance"), [(0.0, 1e-3), ([0.0, 0.0], TOLERANCE)])
 
 
 def sde(drift, sigma=lambda x: 1):
@@ -25,28 +27,79 @@ def log_p(model, x0, end, *exits, per_subject=None, **options):
     return bridge.log_likelihood(generator=rng()).detach().numpy()
 
 
-def test_two_bounds_far_into_both_tails():
+@BOTH_WAYS
+def test_two_bounds_far_into_both_tails(x0, tolerance):
     t = np.array([0.005, 0.1, 1, 4])
-    found = log_p(sde(lambda x: 1.5), 0.0, 4, BOUNDS, [*t, *t], ["up"] * 4 + ["down"] * 4)
-    assert found == pytest.approx([*wiener(t, 1.5, -0.7, 1), *wiener(t, -1.5, -1, 0.7)], abs=TOLERANCE)
+    found = log_p(sde(lambda x: 1.5), x0, 4, BOUNDS, [*t, *t], ["up"] * 4 + ["down"] * 4)
+    assert found == pytest.approx([*wiener(t, 1.5, -0.7, 1), *wiener(t, -1.5, -1, 0.7)], abs=tolerance)
     assert found[0] < -90 and found[-1] < -10
 
 
-def test_many_trials_with_a_moving_bound_a_delay_lapses_and_censoring():
+@BOTH_WAYS
+def test_many_trials_with_a_moving_bound_a_delay_lapses_and_censoring(x0, tolerance):
     at, by = np.linspace(0.01, 3, 400), ["up", None] * 200
     where = {"up": lambda x, t: x[:, 0] - 1 + 0.3 * t}
-    found = log_p(sde(lambda x: 0.5), 0.0, 3, where, at, by, delay=0.2, lapse=0.05)
+    found = log_p(sde(lambda x: 0.5), x0, 3, where, at, by, delay=0.2, lapse=0.05)
     density, staying = np.exp(wald((at - 0.2).clip(1e-9), 0.8, 1))
     expected = np.where(np.arange(400) % 2, 0.95 * staying + 0.05 * (3 - at) / 3, 0.95 * density + 0.05 / 3)
-    assert found == pytest.approx(np.log(expected), abs=TOLERANCE)
+    assert found == pytest.approx(np.log(expected), abs=tolerance)
+
+
+def test_two_bounds_that_curve_and_a_noise_that_grows():
+    """x / (1 + t²) is a Brownian bridge to zero, on the clock t² / (1 + t²), between fixed bounds."""
+    t, where = (
+        np.linspace(0.2, 1.5, 30),
+        {"up": lambda x, t: x - 1 - t * t, "down": lambda x, t: -x - 1 - t * t},
+    )
+    model, clock = SDE(lambda t, x: 0 * x, lambda t, x: (2 * t).sqrt() + 0 * x), t * t / (1 + t * t)
+    tied = stats.norm.logpdf(1, 0, np.sqrt(1 - clock)) - stats.norm.logpdf(0)
+    expected = wiener(clock, 0, -1, 1) + tied + np.log(2 * t / (1 + t * t) ** 2)
+    assert log_p(model, 0.0, 1.5, where, t, ["down"] * 30) == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_leak_with_a_bound_that_curves():
+    """x eᵗ is Brownian on the clock (e²ᵗ − 1) / 2, and on that the bound is straight."""
+    t, where = np.linspace(0.05, 2, 40), {"up": lambda x, t: x - torch.exp(-t) + 0.2 * torch.sinh(t)}
+    density, staying = wald(np.expm1(2 * t) / 2, 0.2, 1)
+    found = log_p(sde(lambda x: -x), 0.0, 2, where, [*t, *t], ["up"] * 40 + [None] * 40)
+    assert found == pytest.approx([*density + 2 * t, *staying], abs=1e-3)
+
+
+def test_trials_too_late_for_the_integral_equation_are_left_to_paths():
+    t = np.array([0.3, 1, 20])
+    found, expected = log_p(sde(lambda x: 2), 0.0, 20, UP, t, [None] * 3), wald(t, 2, 1)[1]
+    assert found[:2] == pytest.approx(expected[:2], abs=1e-3)
+    assert found[2] == pytest.approx(expected[2], abs=TOLERANCE) and found[2] < -40
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 1.5), (100, 1)])
+def test_a_bound_that_jumps(before, after):
+    x, t = np.linspace(-4, 1, 5001)[:-1, None], np.array([0.45, 0.8])
+    killed = stats.norm.pdf(x, 0, 0.37**0.5) - stats.norm.pdf(x, 2 * before, 0.37**0.5)
+    expected = np.log((killed * np.exp(wald(t - 0.37, 0, after - x)[0])).sum(0) * 0.001)
+    where = {"up": lambda x, t: x - torch.where(t < 0.37, before, after)}
+    assert log_p(sde(lambda x: 0), 0.0, 1, where, t) == pytest.approx(expected, abs=TOLERANCE)
+
+
+def test_a_bound_that_dips_briefly():
+    def bound(t):
+        return 8 - 8 * math.e ** -(((t - 0.4321) / 0.004) ** 2)
+
+    random, h = np.random.default_rng(0), 2e-5
+    x = 0.43**0.5 * random.standard_normal(20_000)
+    for t in 0.43 + h * np.arange(200):
+        x = (x := x + h**0.5 * random.standard_normal(len(x)))[x < bound(t)]
+    found = log_p(sde(lambda x: 0), 0.0, 1, {"up": lambda x, t: x - bound(t)}, [1.0], [None])
+    assert found == pytest.approx(np.log(len(x) / 20_000), abs=0.04)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("level", [0.5, 1.5])
-def test_a_leaky_neuron(level):
+@pytest.mark.parametrize("x0", [0.0, [0.0, 0.0]])
+def test_a_leaky_neuron(level, x0):
     t = np.array([0.1, 0.3, 1, 3, 8])
     _, density, staying = lattice(lambda x: level - x, lambda x: 0.5 + 0 * x, -2, 1, t)
-    found = log_p(sde(lambda x: level - x, lambda x: 0.5), 0.0, 8, UP, [*t, 3], ["up"] * 5 + [None])
+    found = log_p(sde(lambda x: level - x, lambda x: 0.5), x0, 8, UP, [*t, 3], ["up"] * 5 + [None])
     assert found == pytest.approx([*density, staying[3]], abs=TOLERANCE)
     assert found.min() < -16
 

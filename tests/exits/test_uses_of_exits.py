@@ -13,7 +13,7 @@ from torch import nn
 import torchsde_degenerate as td
 from benchmarks.exit_answers import wald, wiener
 from benchmarks.random_problems.peaks import climb
-from tests.helpers import Linear, brownian, rng
+from tests.helpers import SDE, Linear, brownian, rng
 
 UP = {"up": lambda x: x[:, 0] - 1}
 QUIET = {"seed": 0, "progress": False}
@@ -44,14 +44,15 @@ def walds(count):
 
 
 @pytest.mark.slow
-def test_an_estimate_of_drift_bound_and_delay(tmp_path):
+@pytest.mark.parametrize("x0", [0.0, [0.0, 0.0]], ids=["solved", "paths"])
+def test_an_estimate_of_drift_bound_and_delay(tmp_path, x0):
     exits = td.Exits(bounds(0.9), [1], [None], delay=0.3)
     at, by = (
         one[:, 0] for one in td.fit(Drifting(1.5), 0.0, [0, 6], exits=exits).simulate(400, generator=rng())
     )
     signs, sde, height = np.where(by == "up", 1, -1), Drifting(), parameter(1.2)
     found = td.estimate(
-        sde, 0.0, [0, 6], exits=td.Exits(bounds(height), at, by, delay=parameter(0.2)), **QUIET
+        sde, x0, [0, 6], exits=td.Exits(bounds(height), at, by, delay=parameter(0.2)), **QUIET
     )
 
     def exact(points):
@@ -147,6 +148,38 @@ def test_simulated_times_and_exits():
 def test_bad_exits_are_named(exits, message):
     with pytest.raises(ValueError, match=message):
         td.fit(brownian(), 0.0, [0, 1], exits=exits()).log_likelihood(generator=rng())
+
+
+def test_an_exit_on_which_the_noise_vanishes():
+    sde = SDE(lambda t, x: 0 * x, lambda t, x: x.clamp_min(0).sqrt())
+    td.fit(sde, 1.0, [0, 5], exits=td.Exits({"rare": lambda x: 0.01 - x}, [1.0]))
+    with pytest.raises(ValueError, match="noise vanishes on the exit 'extinct'"):
+        td.fit(sde, 1.0, [0, 5], exits=td.Exits({"extinct": lambda x: -x}, [1.0]))
+
+
+def test_the_time_of_a_jump_is_not_estimated():
+    onset, sde = parameter(0.3), Drifting()
+    with pytest.raises(ValueError, match="onset sets the time of a jump"):
+        td.estimate(sde, 0.0, [0, 9], exits=td.Exits({"up": lambda x, t: x - 1 - (t > onset) * 1}, walds(9)))
+    sde.onset, sde.f = onset, lambda t, x: sde.v * (t > onset) + 0 * x
+    with pytest.raises(ValueError, match="onset sets the time of a jump"):
+        td.estimate(sde, 0.0, [0, 9], exits=td.Exits(UP, walds(9)))
+
+
+def test_the_seed_of_fit_serves_the_calls():
+    def results(seed):
+        bridge = td.fit(Drifting(), [0.0, 0.0], [0, 1], exits=td.Exits(UP, [0.9], [None]), seed=seed)
+        return [bridge.log_likelihood().item(), *bridge.simulate(9)[0]]
+
+    state = torch.get_rng_state()
+    assert results(1) == results(1) != results(2) and torch.equal(state, torch.get_rng_state())
+
+
+def test_the_max_seconds_of_fit_serve_the_calls():
+    sde, exits = SDE(lambda t, x: 0.05 * x, lambda t, x: 0.4 * x), td.Exits({"low": lambda x: 40 - x}, [20])
+    with pytest.warns(UserWarning, match="interrupted by max_seconds"):
+        found = td.fit(sde, 100.0, [0, 20], exits=exits, max_seconds=1e-9, seed=0).log_likelihood()
+    assert found.item() == pytest.approx(wald(20, 0.03, math.log(2.5), 0.4)[0], abs=0.5)
 
 
 def test_an_exit_that_no_noise_reaches():

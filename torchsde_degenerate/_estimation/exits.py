@@ -22,7 +22,9 @@ from .._exits.bridge import ExitBridge
 from .._exits.likelihood import MOST_HALVINGS, check_reached
 from .._exits.nodes import Nodes
 from .._exits.paths import PANELS, REPLICATES, Paths, allotted, pilot
+from .._exits.process import ROUNDING
 from .._exits.renewal import solved
+from .._exits.simulation import some_trials
 from .._exits.survey import surveyed
 from .._exits.trials import INSIDE, Exits
 from .._ladder.climbing import TOLERANCE, TOLERANCE_PER_DATUM
@@ -49,6 +51,7 @@ _OWN = 100  # Paths for each trial, from which it may have its own.
 _MOST_STEPS, _MOST_ROUNDS, _SEARCHED_HALVINGS = 100, 12, MOST_HALVINGS - 2
 _SHARES = (0.03, 0.2, 0.6, 1.0, 2.0, 6.0)  # Of a step, that are tried together.
 _COARSE = 0.05  # The mean change of a trial's log likelihood from which steps are too long to search on.
+_MOVE, _JUMPS_TRIED = 0.01, 8  # To see if a jump moves: a relative change of θ, and the kinds of trial.
 _OFFSETS = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0)  # In u, at which each parameter is tried around a peak.
 
 
@@ -64,8 +67,25 @@ class ExitUnknowns(Unknowns):
             self.names, self.parameters, self.matrices = list(named), list(named.values()), []
             self.start = torch.cat([one.detach().flatten().double().cpu() for one in self.parameters])
             self.process = process.with_unknowns(Table(self.parameters, self.split(self.start[None])))
+            self._check_jumps()
         series = [] if process.observation is None else [process.y.flatten(1).cpu()]
         self.y = torch.cat([process.trials.times[:, None], *series], 1)[..., None]
+
+    def _check_jumps(self) -> None:
+        """The steps keep the breaks that they start with, so the likelihood would not see a jump move."""
+        if not self.process.breaks.numel():
+            return
+        moves = torch.cat([self.start[None] * 0, torch.ones_like(self.start).diag()]) + 1
+        thetas = self.start + _MOVE * moves * torch.where(self.start == 0, 1, self.start)
+        kinds = some_trials(self.process, _JUMPS_TRIED)
+        first, *others = (self.process.changes(kinds, self.split(theta[None]), True)[0] for theta in thetas)
+        names = [name for name, one in zip(self.names, self.parameters) for _ in range(one.numel())]
+        for name, other in zip(names, others):
+            if other.shape == first.shape and ((other - first).abs() > ROUNDING * self.process.span).any():
+                raise ValueError(
+                    f"{name} sets the time of a jump in the SDE or in an exit, so the likelihood is rough. "
+                    "Hold it fixed, or smooth the jump, as in torch.sigmoid((t - onset) / width)."
+                )
 
     @property
     def subject_names(self) -> tuple[str, ...]:
@@ -117,7 +137,8 @@ class ExitSearch:
                     "the likelihood is zero or undefined right beside these values. If a parameter has a "
                     f"bound there, give it in constraints. {self.error or ''}".rstrip()
                 )
-        fit = partial(ExitBridge, self.unknowns.problem_at(found.theta), self.unknowns.exits)
+        problem = self.unknowns.problem_at(found.theta)
+        fit = partial(ExitBridge, problem, self.unknowns.exits, process=self.process)
         result = report(self, found, None, 0, fit)  # type: ignore[arg-type]
         result._profile = _no_profile
         return result
@@ -320,7 +341,7 @@ class ExitSearch:
 
     @property
     def _steps(self) -> int:
-        return PANELS * 2**self.halvings + self.process.at.shape[1]
+        return (PANELS + self.process.breaks.shape[1]) * 2**self.halvings + self.process.at.shape[1]
 
     @property
     def _tolerance(self) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._base.inputs import check_count
-from .._base.random import uniform
+from .._base.inputs import check_count, check_positive
+from .._base.random import make_generator, uniform
 from .._bridge import Bridge, nodes_at
 from .._compile.session import session
 from .._compiled import Compiled
@@ -28,11 +29,24 @@ from .trials import INSIDE, Exits
 
 
 class ExitBridge(Bridge):
-    """Trials given their exits. Nothing is trained, and each call uses the parameters as they are then."""
+    """Trials given their exits. Nothing is trained, and each call uses the parameters as they are then.
 
-    def __init__(self, problem: Problem, exits: Exits) -> None:
+    The calls do the work, so the `seed` and `max_seconds` of `fit` are theirs.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        exits: Exits,
+        seed: int | None = None,
+        max_seconds: float | None = None,
+        process: Process | None = None,
+    ) -> None:
+        """A `process` shows that the problem has been checked already."""
         self._problem, self._exits, self.losses, self.target = problem, exits, [], None
-        self._process = surveyed(problem, exits)
+        self._max_seconds = None if max_seconds is None else check_positive(max_seconds, "max_seconds")
+        self._process = process or surveyed(problem, exits)
+        self._generator = None if seed is None else make_generator(seed, self.device)
 
     @property
     def _model(self) -> NoReturn:  # type: ignore[override]
@@ -59,7 +73,9 @@ class ExitBridge(Bridge):
             return Compiled(reasons())
 
     def refresh(self) -> Bridge:
-        return ExitBridge(self._problem, self._exits)
+        bridge = copy.copy(self)
+        bridge._process = self._for(None)
+        return bridge
 
     @session()
     def log_likelihood(  # type: ignore[override]
@@ -77,8 +93,8 @@ class ExitBridge(Bridge):
         """
         process = self._for(exits, y, at, per_subject)
         with process.running():
-            values = settled(process, generator).values.to(process.dynamics.like)
-        return _NoGradient.apply(values, torch.zeros((), requires_grad=True))
+            values = settled(process, generator or self._generator, self._max_seconds).values
+        return _NoGradient.apply(values.to(process.dynamics.like), torch.zeros((), requires_grad=True))
 
     @session()
     def sample(  # type: ignore[override]
@@ -99,7 +115,7 @@ class ExitBridge(Bridge):
         process, num = self._for(exits, y, at, per_subject), check_count(num_samples, "num_samples")
         ts = process.ts.clone() if times is None else process.ts[nodes_at(process.ts, times)]
         with process.running():
-            return sampled(process, ts, num, generator)
+            return sampled(process, ts, num, generator or self._generator, self._max_seconds)
 
     @session()
     def simulate(self, num: int = 1, *, generator: torch.Generator | None = None) -> tuple[Any, ...]:  # type: ignore[override]
@@ -107,7 +123,7 @@ class ExitBridge(Bridge):
 
         With a series, y `(num, B, M, k)` follows, with NaN after each exit.
         """
-        process, num = self._for(None), check_count(num, "num")
+        process, num, generator = self._for(None), check_count(num, "num"), generator or self._generator
         trials, span = torch.arange(len(process.kinds), device="cpu"), process.span
         with process.running():
             fates = wander(process, trials, num, sound_halvings(process, generator), generator)

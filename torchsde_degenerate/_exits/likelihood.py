@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._base.deadline import cause, deadline, end_after
 from .._ladder.climbing import TOLERANCE
 from .._ladder.extrapolation import extrapolated
 from .._smc.weights import jackknife, jackknifed
 from .nodes import Nodes, timed
 from .paths import REPLICATES, Paths, allotted, pilot
 from .process import Process
-from .renewal import solved
+from .renewal import Solved, solved
 from .trials import INSIDE
 
 MOST_HALVINGS = 7
@@ -32,11 +34,32 @@ class Likelihoods(NamedTuple):
     grid_errors: Tensor
     shares: Tensor
     halvings: int
+    is_sound: bool  # Whether those steps are short enough.
 
 
-def settled(process: Process, generator: torch.Generator | None) -> Likelihoods:
-    """It takes three grids at least, since two that are far too coarse may agree by chance."""
-    precision, halvings, known = _ROUGH * _PRECISION, 2, solved(process, ())
+def settled(process: Process, generator: torch.Generator | None, max_seconds: float | None) -> Likelihoods:
+    """After that long, or on Ctrl-C, it is the best so far."""
+    end, known, found = end_after(max_seconds), solved(process, ()), list[Likelihoods]()
+    try:
+        with deadline(end, lambda: found):
+            found.extend(_refinements(process, known, generator))
+        flaw = None if found[-1].is_sound else "The density converges slowly as the steps shrink"
+    except KeyboardInterrupt as interrupt:
+        if not found:
+            raise
+        flaw = f"The call {cause(interrupt)}"
+    values, errors, sizes, *_ = found[-1]
+    check_reached(process, values > -_HUGE, errors < _NOISY)
+    if flaw and (worst := (errors + sizes).max()) > TOLERANCE:
+        warnings.warn(
+            f"{flaw}: a trial's log likelihood may be off by {worst:.2g}. See grid_error.", stacklevel=4
+        )
+    return found[-1]
+
+
+def _refinements(process: Process, known: Solved, generator: torch.Generator | None) -> Iterator[Likelihoods]:
+    """The first takes three grids, since two that are far too coarse may agree by chance."""
+    precision, halvings, log_lapse = _ROUGH * _PRECISION, 2, timed(process, ())[2][0]
 
     def measured(halvings: int) -> Tensor:
         found = torch.cat([known.values, torch.zeros_like(known.values)])
@@ -49,25 +72,17 @@ def settled(process: Process, generator: torch.Generator | None) -> Likelihoods:
         rungs[halvings:] = [measured(halvings)]
         values, errors = torch.stack(rungs[-3:], 1)
         error = extrapolated(values, errors)
-        is_sound = ((error.size - 2 * error.noise < TOLERANCE / 2) & (errors[1:] < _NOISY).all(0)).all()
-        if (values == -_HUGE).all(0).any() or (
-            precision == _PRECISION if is_sound else halvings == MOST_HALVINGS
-        ):
-            break
+        is_sound = bool(((error.size - 2 * error.noise < TOLERANCE / 2) & (errors[1:] < _NOISY).all(0)).all())
+        shares = -(log_lapse - values[-1]).expm1().clamp_max(0)
+        yield Likelihoods(values[-1], errors[-1], error.size + known.errors, shares, halvings, is_sound)
+        is_done = precision == _PRECISION if is_sound else halvings == MOST_HALVINGS
+        if is_done or (values == -_HUGE).all(0).any():
+            return
         if is_sound:
             precision = _PRECISION
             rungs[-2] = measured(halvings - 1)
         else:
             halvings += 1
-    check_reached(process, values[-1] > -_HUGE, errors[-1] < _NOISY)
-    if not is_sound and error.size.max() > TOLERANCE:
-        warnings.warn(
-            "The density converges slowly as the steps shrink: a trial's log likelihood may be off by "
-            f"{error.size.max():.2g}. See grid_error.",
-            stacklevel=4,
-        )
-    shares = -(timed(process, ())[2][0] - values[-1]).expm1().clamp_max(0)
-    return Likelihoods(values[-1], errors[-1], error.size + known.errors, shares, halvings)
 
 
 def _measured(

@@ -1,7 +1,8 @@
 """The few times at which the density is estimated, and every trial's likelihood from them.
 
 Trials with the same covariates and exit share a lattice in the log of time, on which the log density is
-interpolated. Where they are fewer than its points, their own times serve.
+interpolated. Where they are fewer than its points, their own times serve. So do those near a break, where
+the density has a kink.
 """
 
 from __future__ import annotations
@@ -50,20 +51,22 @@ class Nodes:
         """At those `values` of θ, for the trials in `rows`. Without `halvings`, each has its own time."""
         at, exits, kinds = (one[rows] for one in (*process.trials[:2], process.kinds))
         times, log_kept, log_lapse = (one[:, rows] for one in timed(process, values))
-        cells = (kinds * (len(process.exits.where) + 1) + exits).unique(return_inverse=True)[1]
-        is_early = times <= 0
+        is_early, spacing = times <= 0, math.log(2) / (_PER_OCTAVE * 2 ** ((halvings or 0) / 2))
+        lags = (times[0, :, None] / process.breaks[rows]).log() / spacing
+        is_near_break = ((lags > -ORDER / 2) & (lags < ORDER)).any(1)
+        cells = 2 * (kinds * (len(process.exits.where) + 1) + exits) + is_near_break
+        cells = cells.unique(return_inverse=True)[1]
         top = at.new_zeros(len(at)).scatter_reduce(0, cells, times.amax(0), "amax")[cells]
         top = torch.where(top > 0, top, process.span)
         times = torch.where(is_early, top * (exits != INSIDE), times)
 
-        spacing = math.log(2) / (_PER_OCTAVE * 2 ** ((halvings or 0) / 2))
         depths = torch.where(is_early, 0, (top / times).log() / spacing)
         offsets, own = torch.arange(ORDER, device="cpu"), at.unique(return_inverse=True)[1]
         points = (depths.floor().long() - (ORDER // 2 - 1)).clamp_min(0)[..., None] + offsets
         size = 1 + max(int(points.max()), int(own.max()))  # A key holds a cell, and a point or a time in it.
         shared, own = cells[:, None] * size + points, cells * size + own
         is_own = (own.unique() // size).bincount() <= (shared.unique() // size).bincount()
-        is_own = is_own[cells, None] | (halvings is None)
+        is_own = (is_own[cells] | is_near_break)[:, None] | (halvings is None)
         keys, places = torch.where(is_own, own[:, None], shared).unique(return_inverse=True)
 
         weights = torch.where(is_own, offsets == 0, lagrange(depths - points[..., 0]))

@@ -21,7 +21,7 @@ from .._smc.weights import log_mean, normalised
 from .guide import Guide, fit_guide
 from .nodes import Nodes
 from .passage import Coupled, Passage
-from .process import Process, merged
+from .process import Process, halved, merged
 from .trials import INSIDE
 
 REPLICATES = 8  # Independent runs, whose spread gives the Monte Carlo error.
@@ -65,7 +65,7 @@ class Paths:
         shares = (
             1 - torch.linspace(1, 0, 1 + PANELS * 2**halvings, dtype=torch.float64, device="cpu").square()
         )
-        events = [process.at[nodes.trials], process.breaks[nodes.trials]]
+        events = [process.at[nodes.trials], halved(process.breaks[nodes.trials], halvings)]
         events += [] if shown is None else [shown.expand(self.size, -1)]
         self.edges, places = merged(
             nodes.times.view(-1, 1) * shares, torch.cat(events, 1).repeat(self.copies, 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,7 +25,7 @@ from .._conditions.labels import columns, entries
 from .._conditions.observation import Observation, Pool, call_observe
 from .._conditions.study import code_owners
 from .._conditions.subjects import read_per_subject, tied
-from .._sde.breaks import find_jumps
+from .._sde.breaks import jumps_and_cuts
 from .._sde.calls import Call
 from .._sde.chain import Chain, stage_times
 from .._sde.context import Context, Probe, Table
@@ -53,7 +54,7 @@ class Process:
     Attributes:
         kinds: `(B,)`: for each trial, the first that has the same covariates and so the same law.
         at, y: The series `(B, M)` and `(B, M, k)`, with NaN where it has no datum.
-        breaks: `(B, J)`: the times at which the SDE jumps and those around an exit's jump, or NaN.
+        breaks: `(B, J)`: the times around which the SDE or an exit jumps or moves briefly, or NaN.
         is_flat: Whether the exits are known to be affine in the state.
         is_linear: Whether the drift is too, and σ does not depend on the state.
         units: As a `Panel` has them. A survey sets them.
@@ -162,6 +163,27 @@ class Process:
         """The row of one from the start."""
         return row_of(self.panels(context, self.ts.new_tensor([[0], [self.span / _FINEST]]), None), 0)
 
+    def changes(self, trials: Tensor, values: Sequence[Tensor] = (), of_sde: bool = False) -> list[Tensor]:
+        """When an exit jumps, and the times that cut up its brief moves: each `(trials, J)`, or NaN.
+
+        With `of_sde`, the SDE's count too.
+        """
+
+        def scan(some: Tensor, times: Tensor) -> Tensor:
+            panel = self.first_panel(self.within(some.repeat(len(times)), values))
+            when = (self.ts[0] + times).repeat_interleave(len(some))[:, None]
+            x = self.safe.double().expand(len(when), -1)
+            found = list(panel.gaps(x, times=Grouped(when.to(self.clock))))
+            if of_sde:  # A step on which time stands still.
+                stages = Grouped(when.to(self.dynamics.times).expand(-1, panel.times.values.shape[1]))
+                found += [panel.move(x, panel.length, x.new_ones(len(x), panel.size), times=stages)[0] - x]
+            columns = torch.cat([one.expand(len(x), -1) for one in found], 1)
+            return columns.unflatten(0, (len(times), -1)).cpu().nan_to_num(0)
+
+        points = torch.linspace(0, self.span, _CELLS + 1, dtype=torch.float64, device="cpu")
+        found = (jumps_and_cuts(partial(scan, some), points, LEAST_PANELS) for some in trials.split(_SCANNED))
+        return [padded([one.tolist() for one in part], self.ts) for part in zip(*itertools.chain(*found))]
+
     def probes(self) -> dict[str, Probe]:
         """For each part of the user's code, a function that runs it on some states."""
         shifts = torch.randn(_PROBED, self.dynamics.n, generator=make_generator(0), device="cpu")
@@ -240,24 +262,10 @@ class Process:
         steps = with_breaks(steps, chain_on, self.ts[[0, -1]], ends)
         breaks = [padded(steps.own_breaks or [steps.breaks], self.ts).expand(len(kinds), -1) - self.ts[0]]
         if any(self._takes_time):
-            jumps = padded([own for some in kinds.split(_SCANNED) for own in self._jumps(some)], self.ts)
-            # An exit is straight within a step, so its jump gets a brief one of its own.
-            breaks += [jumps * (1 - ROUNDING), jumps * (1 + ROUNDING)]
-        self.breaks = torch.cat(breaks, 1)[places]
-
-    def _jumps(self, kinds: Tensor) -> list[tuple[float, ...]]:
-        """For each of those trials, the times at which an exit jumps."""
-        gaps = self.first_panel(self.within(kinds)).gaps
-
-        def scan(times: Tensor) -> Tensor:
-            groups = torch.arange(len(kinds), device=self.clock.device).repeat(len(times))
-            when = Grouped((self.ts[0] + times).repeat_interleave(len(kinds))[:, None].to(self.clock))
-            (found,) = gaps.select(groups)(self.safe.double().expand(len(groups), -1), times=when)
-            return found.expand(len(groups), -1).unflatten(0, (len(times), -1)).cpu().nan_to_num(0)
-
-        points = torch.linspace(0, self.span, _CELLS + 1, dtype=torch.float64, device="cpu")
-        times, _, whose = find_jumps(scan, points, scan(points))
-        return [tuple(times[whose == row].tolist()) for row in range(len(kinds))]
+            jumps, cuts = self.changes(kinds)
+            # An exit is straight within a step, so a parabola takes several, and a jump one of its own.
+            breaks += [halved(cuts, 2), jumps * (1 - ROUNDING), jumps * (1 + ROUNDING)]
+        self.breaks = torch.cat(breaks, 1).sort().values[places]
 
     def _moved(self, x: Tensor, length: Tensor, noise: Tensor, times: Tensor) -> list[Tensor]:
         dynamics, drifted, diffused = self.dynamics, 0.0, 0.0
@@ -285,6 +293,12 @@ class Process:
                     f"got {values.shape[1]} of {values.dtype}."
                 )
         return [-torch.cat(found, 1).double()]
+
+
+def halved(breaks: Tensor, halvings: int) -> Tensor:
+    """The sorted `breaks` `(J, M)`, and more between them. Halving the grid would miss such brief steps."""
+    shares = torch.arange(1, 2**halvings, dtype=torch.float64, device="cpu") / 2**halvings
+    return torch.cat([breaks, torch.lerp(breaks[:, :-1, None], breaks[:, 1:, None], shares).flatten(1)], 1)
 
 
 def merged(grid: Tensor, events: Tensor) -> tuple[Tensor, Tensor]:

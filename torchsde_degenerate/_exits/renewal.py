@@ -54,14 +54,17 @@ def solved(process: Process, values: Sequence[Tensor]) -> Solved:
     """At those `values` of θ. The first decides which grid is used, and for which trials."""
     times, log_kept, log_lapse = timed(process, values)
     (kinds, rows), exits = process.kinds.unique(return_inverse=True), process.trials.exits
-    grids = [one for one in _GRIDS if len(kinds) * one**2 <= _MOST_WORK]
     nothing = Solved(
         torch.zeros_like(times), torch.zeros_like(times[0]), torch.arange(len(rows), device="cpu")
     )
-    if len(grids) < 3 or not _applies(process):
-        return nothing
     tops = times.new_zeros(len(kinds)).scatter_reduce(0, rows, times.amax(0), "amax")
     tops = torch.where(tops > 0, tops, process.span)
+    # The finest of three grids must step between any two breaks, or all might miss a brief input.
+    gaps = (process.breaks[kinds] / tops[:, None]).sqrt()
+    gaps = gaps.diff()[gaps[:, :-1] < 1]
+    grids = [one for one in _GRIDS if len(kinds) * one**2 <= _MOST_WORK and not (4 * one * gaps < 1).any()]
+    if len(grids) < 3 or not _applies(process):
+        return nothing
 
     def log_likelihoods(free: _Free, count: int) -> Tensor:
         own = times[: len(free.bounds)]
@@ -95,7 +98,7 @@ def solved(process: Process, values: Sequence[Tensor]) -> Solved:
 
 
 def _applies(process: Process) -> bool:
-    is_plain = not (process.chain.start.random or process.at.numel() or process.breaks.numel())
+    is_plain = not (process.chain.start.random or process.at.numel())
     return is_plain and process.is_linear and process.dynamics.n == 1 and len(process.exits.where) <= 2
 
 
@@ -126,14 +129,17 @@ def _line(panel: Panel, x: Tensor) -> dict[str, Tensor]:
 
 
 def _tabled(free: _Free, count: int) -> Tensor:
-    """`(G, K, count, E + 1, 3)`: what `_at` interpolates, after each step. The last of E + 1 is for staying."""
+    """`(G, K, count, E + 1, 3)`: the table of `_solve`, on that many steps."""
     every = (free.bounds.shape[2] - 1) // count
     parts = (one[:, :, ::every].flatten(0, 1).split(max(1, _CACHED // count**2)) for one in free)
     return torch.cat([_solve(*some) for some in zip(*parts)]).unflatten(0, free.bounds.shape[:2])
 
 
 def _solve(growths: Tensor, variances: Tensor, bounds: Tensor, sides: Tensor) -> Tensor:
-    """A density is exp(−z² / 2t) r, and the table has z, t's variance and r, which are smooth down to t = 0."""
+    """After each step, for each exit and then for staying: three factors that are smooth down to u = 0.
+
+    They are the bound c, the variance V over u², and r, where exp(−c² / 2V) r is 2 t u times the density.
+    """
     check_time()
     count, ways = bounds.shape[1] - 1, bounds.shape[2]
     slopes, weights, steps = _slopes(count), _weights(count, ways), _range(count + 1)[1:, None]
@@ -192,7 +198,7 @@ def _slopes(count: int) -> Tensor:
 
 @cache
 def _weights(count: int, ways: int) -> Tensor:
-    """Of the trapezoid rule. From a bound to itself the kernel ends like a root, for which Navot's terms allow."""
+    """The trapezoid rule's, with Navot's terms where the kernel ends like a root: from a bound to itself."""
     lags = _range(count)[:, None] - _range(count)
     terms = torch.linalg.solve((1 + _range(3)) ** (0.5 + _range(3)[:, None]), -lags.new_tensor(_ZETAS))
     own = sum(term * (lags == lag) for lag, term in enumerate(terms, 1))

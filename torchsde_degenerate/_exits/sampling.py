@@ -22,10 +22,12 @@ _LEAST_SIZE = 32  # Effective paths for one trial, however few are wanted.
 _ROUNDS, _MOST_GROWTH = 3, 8  # Of drawing more, and by how many times in each.
 
 
-def sampled(process: Process, ts: Tensor, num: int, generator: torch.Generator | None) -> Samples:
+def sampled(
+    process: Process, ts: Tensor, num: int, generator: torch.Generator | None, max_seconds: float | None
+) -> Samples:
     ways, shown, like = process.trials.exits, ts - process.ts[0], process.dynamics.like
     _check_size(len(ways) * max(num, _GROUP), len(ts), process)
-    found, nodes = settled(process, generator), Nodes.of(process, (), None)
+    found, nodes = settled(process, generator, max_seconds), Nodes.of(process, (), None)
     xs, drawn, sizes = _drawn(process, nodes, found, shown, num, generator)
     own = nodes.places[0, :, 0]
     ends, is_lapse = nodes.times[0, own], uniform((len(ways), num), shown, generator) >= found.shares[:, None]

@@ -15,7 +15,7 @@ from .._compile.state import State
 from .._compile.trees import Grouped
 from .._conditions.crossing import first_touch, log_touching
 from .panels import Panel, own
-from .process import Process, merged
+from .process import Process, halved, merged
 from .trials import INSIDE
 
 LOST = -2  # In place of an exit, for a path on which the user's code gave NaN.
@@ -47,7 +47,8 @@ def wander(
     check_memory(
         (len(grid), len(kinds), 32), torch.float64, "The trials' steps", "Simulate fewer trials at once"
     )
-    edges, places = merged(grid.expand(len(kinds), -1), torch.cat([process.at, process.breaks], 1)[kinds])
+    events = torch.cat([process.at[kinds], halved(process.breaks[kinds], halvings)], 1)
+    edges, places = merged(grid.expand(len(kinds), -1), events)
     panel, steps = process.panels(context, edges, rows.to(device)), range(len(edges) - 1)
     ways, slots = len(process.exits.where), process.at.shape[1]
     tables = {

@@ -11,6 +11,7 @@ from .._compile.session import session
 from .._conditions.evidence import check_read
 from .._conditions.observation import Pool
 from .._training.setup import Problem
+from .panels import Panel
 from .process import ROUNDING, Process
 from .simulation import LOST, Fates, check_defined, some_trials, wander
 from .trials import INSIDE, Exits
@@ -35,8 +36,8 @@ def surveyed(problem: Problem, exits: Exits) -> Process:
         moves = zeroed(fates.ends - fates.starts.mean(0)).abs().quantile(0.7, 0, keepdim=True)
         units = torch.maximum(moves, _LEAST_UNIT * fates.starts.abs().amax(0))
         process.units = torch.where(units > 0, units, 1)
-        if not process.is_flat:
-            _check_slopes(process, trials, fates)
+        if not process.is_linear:
+            _check_crossings(process, trials, fates)
         states = torch.cat([fates.starts, fates.seen[:, 0]])
         process.observe(Pool(states := states[states.isfinite().all(1)], len(states)))
         check_read(process.context, process.probes())
@@ -80,8 +81,8 @@ def _check_starts(process: Process) -> None:
         )
 
 
-def _check_slopes(process: Process, trials: Tensor, fates: Fates) -> None:
-    """The density needs each gap's slope at its zero. That is sought on rays from the starts."""
+def _check_crossings(process: Process, trials: Tensor, fates: Fates) -> None:
+    """The density needs each gap's slope and noise at its zero. That is sought on rays from the starts."""
     panel, x = process.first_panel(process.within(trials)), fates.starts
     rays = process.units * torch.randn(x.shape, generator=make_generator(0), device="cpu").to(x)
     rays = torch.where(fates.exits[:, None] >= 0, zeroed(fates.ends - x), rays)
@@ -97,9 +98,21 @@ def _check_slopes(process: Process, trials: Tensor, fates: Fates) -> None:
                 width / 64,
             )
         far, near, past = gaps(low * (1 + _NEAR * x.new_tensor([-2, -1, 1]))).unbind(1)
-        bends = torch.maximum((far / near - 2).abs(), (past / near + 1).abs())[(near > 0) & (past <= 0)]
+        is_met = (near > 0) & (past <= 0)
+        bends = torch.maximum((far / near - 2).abs(), (past / near + 1).abs())[is_met]
         if len(bends) and bends.median() > _BENT:
             raise ValueError(
                 f"The exit {name!r} must pass through zero with a slope, as x - 1 does. Remove any power, "
                 "clamp or sign around it."
             )
+        on, before = (_noise(panel, x + share * low * rays)[is_met, way] for share in (1, 1 - _NEAR))
+        if (process.trials.exits == way).any() and (on < before / 2).double().mean() > 0.5:
+            raise ValueError(
+                f"The noise vanishes on the exit {name!r}, as it does at extinction, so no path can land "
+                "there. Move the exit a little inside."
+            )
+
+
+def _noise(panel: Panel, x: Tensor) -> Tensor:
+    """`(N, E)`: its size across each exit."""
+    return (panel.planes(x, panel.begin).slopes @ panel.sigma(x, times=panel.begin.sde)[0]).norm(dim=2)

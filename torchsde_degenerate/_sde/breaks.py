@@ -69,21 +69,29 @@ def _found(
     points = torch.linspace(0, 1, cells + 1, dtype=times.dtype, device="cpu")
     points = torch.cat([torch.lerp(times[0], times[-1], points), (times[1:] + times[:-1]) / 2]).unique()
     switched, theirs = _switches(chain_on(Grid(times[[0, -1]])), points, len(states))
+    margin, breaks = 1e-3 * span / cells, []
+    for subject, (jumps, cuts) in enumerate(jumps_and_cuts(scan, points, panels)):
+        found = torch.cat([cuts, jumps, switched[theirs == subject]]).unique()
+        found = found[found.diff(append=found.new_tensor([torch.inf])) > margin]  # One may be found twice.
+        breaks.append(tuple(found[(found > times[0] + margin) & (found < times[-1] - margin)].tolist()))
+    return breaks
+
+
+def jumps_and_cuts(
+    scan: Callable[[Tensor], Tensor], points: Tensor, panels: int
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Their times, for each subject. `scan` gives values `(times, subjects, columns)` at increasing times."""
     values = scan(points)
-    floor, margin, breaks = _ROUNDING * values.abs().amax(0), 1e-3 * span / cells, []
-    jumps, places, whose = find_jumps(scan, points, values)
+    floor = _ROUNDING * values.abs().amax(0)
+    jumps, places, whose = _jumps(scan, points, values, floor)
     for subject, allowed in enumerate(_MOST_MISFIT * (values.amax(0) - values.amin(0)) + floor):
         own = places[whose == subject]
         stretches = zip([0, *(own + 1).tolist()], [*own.tolist(), len(points) - 1])
         cuts = [cut for ends in stretches for cut in _cuts(points, values[:, subject], allowed, *ends)]
         # Cuts that are no closer than the panels add nothing.
-        found = torch.cat([times[:1], points[cuts], times[-1:]]).unique()
-        is_close = found.diff() < span / panels
-        found = torch.cat([found[1:-1][is_close[1:] | is_close[:-1]], jumps[whose == subject]])
-        found = torch.cat([found, switched[theirs == subject]]).unique()
-        found = found[found.diff(append=found.new_tensor([torch.inf])) > margin]  # One may be found twice.
-        breaks.append(tuple(found[(found > times[0] + margin) & (found < times[-1] - margin)].tolist()))
-    return breaks
+        found = points[[0, *cuts, -1]].unique()
+        is_close = found.diff() < (points[-1] - points[0]) / panels
+        yield jumps[whose == subject], found[1:-1][is_close[1:] | is_close[:-1]]
 
 
 def _switches(chain: Chain, points: Tensor, subjects: int) -> tuple[Tensor, Tensor]:
@@ -143,13 +151,13 @@ def _values(chain_on: Callable[[Grid], Chain], states: Tensor, span: Tensor, tim
     return torch.cat(rows).view(len(times), len(states), -1).cpu()
 
 
-def find_jumps(
-    scan: Callable[[Tensor], Tensor], points: Tensor, values: Tensor
+def _jumps(
+    scan: Callable[[Tensor], Tensor], points: Tensor, values: Tensor, floor: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Their times, cells and subjects. `scan` gave the `values` `(times, subjects, columns)` at `points`."""
+    """Their times, cells and subjects."""
     changes, widths = values.diff(dim=0).abs(), points.diff()[:, None, None]
     slopes = pad(changes / widths, (0, 0, 0, 0, 1, 1), value=torch.inf)
-    expected = _STANDS_OUT * torch.minimum(slopes[:-2], slopes[2:]) * widths + _ROUNDING * values.abs().amax(0)
+    expected = _STANDS_OUT * torch.minimum(slopes[:-2], slopes[2:]) * widths + floor
     excess, columns = zeroed(changes / expected).max(2)
     cells, whose = (excess > 1).nonzero().unbind(1)
     columns = columns[cells, whose]
