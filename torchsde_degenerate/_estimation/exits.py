@@ -336,7 +336,8 @@ class ExitSearch:
             if len(rungs) > 2 and (
                 (excess := _excess(rungs)) <= self._tolerance or self.halvings >= MOST_HALVINGS
             ):
-                return float(values[0]), math.hypot(rungs[-1][1], excess)
+                known = solved(self.process, self.unknowns.split(self.coordinates.theta(self._u[None])))
+                return float(values[0]), math.hypot(rungs[-1][1], excess, known.errors.sum())
             self.halvings += 1
 
     @property

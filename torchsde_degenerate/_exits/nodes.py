@@ -14,11 +14,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .process import Process
+from .process import ROUNDING, Process
 from .trials import INSIDE
 
 ORDER = 6  # Points of the lattice behind each value.
-_PER_OCTAVE = 3  # On the coarsest steps. Each halving has √2 times as many, for an eighth of the error.
+_SPACING = math.log(2) / 3  # On the coarsest steps. A halving divides it by √2, for an eighth of the error.
 
 
 @dataclass
@@ -51,8 +51,8 @@ class Nodes:
         """At those `values` of θ, for the trials in `rows`. Without `halvings`, each has its own time."""
         at, exits, kinds = (one[rows] for one in (*process.trials[:2], process.kinds))
         times, log_kept, log_lapse = (one[:, rows] for one in timed(process, values))
-        is_early, spacing = times <= 0, math.log(2) / (_PER_OCTAVE * 2 ** ((halvings or 0) / 2))
-        lags = (times[0, :, None] / process.breaks[rows]).log() / spacing
+        is_early, fineness = times <= 0, 2 ** ((halvings or 0) / 2)
+        lags = (times[0, :, None] / process.breaks[rows]).log() * fineness / _SPACING
         is_near_break = ((lags > -ORDER / 2) & (lags < ORDER)).any(1)
         cells = 2 * (kinds * (len(process.exits.where) + 1) + exits) + is_near_break
         cells = cells.unique(return_inverse=True)[1]
@@ -60,7 +60,11 @@ class Nodes:
         top = torch.where(top > 0, top, process.span)
         times = torch.where(is_early, top * (exits != INSIDE), times)
 
-        depths = torch.where(is_early, 0, (top / times).log() / spacing)
+        depths = torch.where(is_early, 0, (top / times).log())
+        # Trials that lie close together have a narrow density, and the lattice shrinks to their range.
+        extents = torch.zeros_like(at).scatter_reduce(0, cells, depths.amax(0), "amax")[cells]
+        spacings = (extents / (ORDER - 1)).clamp(ROUNDING, _SPACING) / fineness
+        depths = depths / spacings
         offsets, own = torch.arange(ORDER, device="cpu"), at.unique(return_inverse=True)[1]
         points = (depths.floor().long() - (ORDER // 2 - 1)).clamp_min(0)[..., None] + offsets
         size = 1 + max(int(points.max()), int(own.max()))  # A key holds a cell, and a point or a time in it.
@@ -72,7 +76,7 @@ class Nodes:
         weights = torch.where(is_own, offsets == 0, lagrange(depths - points[..., 0]))
         owners = torch.arange(len(at), device="cpu")[:, None].expand_as(places).flatten()
         owners = torch.zeros_like(keys).scatter_reduce(0, places.flatten(), owners, "amax")
-        lattice = top[owners] * (-spacing * (keys % size).double()).exp()
+        lattice = top[owners] * (-spacings[owners] * (keys % size).double()).exp()
         return cls(
             kinds[owners],
             exits[owners],
