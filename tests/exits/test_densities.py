@@ -72,6 +72,14 @@ def test_trials_too_late_for_the_integral_equation_are_left_to_paths():
     assert found[2] == pytest.approx(expected[2], abs=TOLERANCE) and found[2] < -40
 
 
+@pytest.mark.parametrize(("x0", "sigma", "t"), [(0.0, 0.001, 1.1), (1 - 2**-20, 1.0, 1.0)])
+def test_exits_that_all_come_between_two_times_of_a_grid(x0, sigma, t):
+    model, at = sde(lambda x: 1, lambda x: sigma), [t, 1.7]
+    staying = np.exp(wald(np.array(at), 1, 1 - x0, sigma)[1])
+    expected = np.log(0.9 * staying + 0.1 * (2 - np.array(at)) / 2)
+    assert log_p(model, x0, 2, UP, at, [None] * 2, lapse=0.1) == pytest.approx(expected, abs=TOLERANCE)
+
+
 @pytest.mark.parametrize(("before", "after"), [(1, 1.5), (100, 1)])
 def test_a_bound_that_jumps(before, after):
     x, t = np.linspace(-4, 1, 5001)[:-1, None], np.array([0.45, 0.8])

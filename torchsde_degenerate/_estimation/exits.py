@@ -154,7 +154,7 @@ class ExitSearch:
         return found
 
     def _from_paths(self, values: Sequence[Tensor], rows: Tensor, error: float | None) -> Tensor:
-        process, effort = self.process, self.effort * len(rows) / len(self.unknowns.y)
+        process = self.process
         # A lattice's noise has a slope, which a delay would feel. Among many paths, sharing saves little.
         is_shared = (
             self.effort < _OWN * len(self.unknowns.y) or len(process.value_of("delay", values).unique()) == 1
@@ -162,7 +162,7 @@ class ExitSearch:
         nodes = Nodes.of(process, values, self.halvings if is_shared else None, rows)
         generator = make_generator(self.seed, rows.device)
         found = pilot(process, nodes, values, self.halvings, generator)
-        counts = allotted(found, nodes.influences(found.values, "sum"), error, effort)
+        counts = allotted(found, nodes.influences(found.values, "sum"), error, self.effort)
         runs = Paths(process, nodes, values, self.halvings, found.reference).log_densities(counts, generator)
         return nodes.log_likelihoods(jackknifed(runs))
 

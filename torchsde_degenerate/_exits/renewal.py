@@ -29,6 +29,7 @@ _GRIDS = 8, 16, 32, 64, 128, 256, 512
 _AGREEMENT = 5e-4  # Of a trial's log likelihood, with that on the next finer grid.
 _ROUGHLY = 0.1  # With that on the next coarser one, since two grids may agree by chance.
 _MOST_WORK, _CACHED = 2**23, 2**16  # Pairs of times: in the finest solves of one θ, and solved together.
+_FELT = 5  # In sds from the mean: a bound that is further takes no share of the paths that counts.
 _LEAST = 1e-250  # A Gaussian density below this leaves no room for the terms that are compared with it.
 _ZETAS = -0.2078862249773546, -0.02548520188983304, 0.00851692877785033  # Riemann's, at −1/2, −3/2 and −5/2.
 
@@ -80,10 +81,8 @@ def solved(process: Process, values: Sequence[Tensor]) -> Solved:
     rungs, counts = [log_likelihoods(fine, one)[0] for one in grids[:2]], list[int]()
     while len(rungs) < len(grids) and len(rows) not in counts:
         rungs.append(log_likelihoods(fine, grids[len(rungs)])[0])
-        coarse, middle, finer = rungs[-3:]
-        counts.append(
-            int((((middle - finer).abs() < _AGREEMENT) & ((middle - coarse).abs() < _ROUGHLY)).sum())
-        )
+        changes, errors = torch.stack(rungs[-3:]).diff(dim=0).abs()
+        counts.append(int(((errors < _AGREEMENT) & (changes < _ROUGHLY)).sum()))
     if not max(counts):
         return nothing
 
@@ -131,6 +130,10 @@ def _line(panel: Panel, x: Tensor) -> dict[str, Tensor]:
 def _tabled(free: _Free, count: int) -> Tensor:
     """`(G, K, count, E + 1, 3)`: the table of `_solve`, on that many steps."""
     every = (free.bounds.shape[2] - 1) // count
+    # With little noise, or from a start beside a bound, the exits could all come between two times of a grid.
+    sweeps = (free.bounds / free.variances.sqrt()).clamp(-_FELT, _FELT).diff(dim=2).abs()
+    is_missed = sweeps.unflatten(2, (count, every)).sum(3).amax((2, 3), True) > _FELT - 1
+    free = free._replace(variances=free.variances.masked_fill(is_missed, math.nan))
     parts = (one[:, :, ::every].flatten(0, 1).split(max(1, _CACHED // count**2)) for one in free)
     return torch.cat([_solve(*some) for some in zip(*parts)]).unflatten(0, free.bounds.shape[:2])
 
