@@ -16,6 +16,7 @@ from torch.distributions import LogNormal
 import torchsde_degenerate as td
 from benchmarks import baseline
 from benchmarks.estimation_problems import STUDIES
+from benchmarks.field_studies import FIELDS
 from benchmarks.random_problems import generate, judge
 from benchmarks.release import within
 from benchmarks.report import clock, header, row
@@ -54,8 +55,8 @@ def estimate(*model, method, **data):
 
 def estimated(name, method):
     torch.set_num_threads(1)
-    if name in STUDIES:
-        model, data = STUDIES[name]()
+    if name in STUDIES | FIELDS:
+        model, data = (STUDIES | FIELDS)[name]()
     else:
         p = with_unknowns(series := name.split()[0], **STARTS[series])
         model, data = p.model, p.data
@@ -120,7 +121,7 @@ def random_estimates(count, release):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("names", nargs="*", default=NAMES, help=f"any of: {', '.join(NAMES)}")
+    parser.add_argument("names", nargs="*", default=NAMES, help=f"any of: {', '.join([*NAMES, *FIELDS])}")
     parser.add_argument("--release", help="the folder that holds the earlier torchsde_degenerate")
     parser.add_argument("--compared", nargs="+", default=_QUICK, help="the others take it over 40 s")
     parser.add_argument("--no-baseline", action="store_true", help="leave out the Kalman filter")

@@ -42,7 +42,10 @@ SEEDS = {
 # Each of these was once wrong or refused.
 HARD = {
     "a thin well, and a thin layer of little noise": ("features", None, [1, 3]),
-    "weights that creep, in a filter": ("filter", None, [9]),
+    "a noise that jumps, so that each halving moves a mean a little": ("features", None, [800020]),
+    "a rare mode that only one grid finds": ("modes", None, [800005]),
+    "a grid_error that is mostly the paths' own noise": ("series", None, [800011]),
+    "weights that creep, in a filter": ("filter", None, [9, 700012]),
     "an input whose size starts at zero": ("inputs", None, [7]),
     "a y that paths drift to after their noise has vanished": ("endpoint", "euler", [2037, 2107, 3072]),
     "an exact value beside a jump of the noise": ("series", None, [200015]),

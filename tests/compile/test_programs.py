@@ -120,6 +120,12 @@ def test_a_random_program_gives_what_torch_does(seed, dtype):
         assert_same(found, operation(*(values[one] for one in places)))
 
 
+def test_lgamma_keeps_its_digits_from_tiny_to_huge_counts():
+    x = torch.cat([torch.logspace(-300, 305, 3000, dtype=torch.float64), torch.arange(-400, 1400) / 100])
+    found = run(traced(torch.lgamma, x[-3:, None]), x[:, None])[:, 0]
+    torch.testing.assert_close(found, x.lgamma(), rtol=1e-12, atol=0)
+
+
 def covariance(x):
     return x[:, :, None] * x[:, None] + torch.eye(3)
 
