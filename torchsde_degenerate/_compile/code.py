@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._base.substitution import tensors_in
 from .elementwise import array
+from .facts import degrees
 from .graph import Graph, Listing, Node, Untraceable
 from .kernels import MOST_ENTRIES, Spec, for_lanes
 from .rules import reader
@@ -68,6 +69,16 @@ class Code:
     def __call__(self, leaves: Sequence[Leaf], lanes: int, device: torch.device) -> list[Tensor]:
         assert self.listing is not None
         return for_lanes(self.listing, leaves, self.results, lanes, device)
+
+    def inputs(self, tensors: Iterable[Tensor]) -> list[int]:
+        """Those that hold any of the user's `tensors`."""
+        places = set(map(storage, tensors))
+        return [j for j, one in enumerate(self.captured, len(self.specs)) if storage(one) in places]
+
+    def degrees(self, variables: Collection[int]) -> list[float]:
+        """Of each number of the results, as a polynomial in those inputs. It needs a listing."""
+        assert self.listing is not None
+        return degrees(self.listing, variables)
 
     def _trace(self, function: Function, rows: Sequence[Tensor], shared: Sequence[Tensor]) -> None:
         if (size := max(one.size for one in self.specs)) > MOST_ENTRIES:

@@ -26,7 +26,7 @@ def degrees(listing: Listing, variables: Collection[int]) -> list[float]:
             degree = _ZERO if _ZERO in own else sum(own)
         elif op == "div" and own[1] <= 0:
             degree = own[0]
-        elif op == "where" and own[0] <= 0:
+        elif op == "where" and (own[0] <= 0 or _picks_among_equals(listing, args)):
             degree = max(own[1:])
         else:
             degree = math.inf if max(own) > 0 or op == "lookup" and value in variables else 0
@@ -37,6 +37,16 @@ def degrees(listing: Listing, variables: Collection[int]) -> list[float]:
 def _is_check(listing: Listing, args: tuple[int, ...]) -> bool:
     """Whether a `where` only gives NaN outside the function's domain."""
     return listing.lines[args[2]][::2] == ("constant", "nan")
+
+
+def _picks_among_equals(listing: Listing, args: tuple[int, ...]) -> bool:
+    """Whether a `where` takes a in place of b only if they are equal, but for rounding."""
+
+    def unrounded(places: tuple[int, ...]) -> set[int]:
+        return {listing.lines[one].args[0] if listing.lines[one].op == "single" else one for one in places}
+
+    test = listing.lines[args[0]]
+    return test.op == "eq" and unrounded(test.args) == unrounded(args[1:])
 
 
 def depends(listing: Listing, variables: Collection[int]) -> list[bool]:

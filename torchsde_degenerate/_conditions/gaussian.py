@@ -19,7 +19,7 @@ _GUIDED_BANDWIDTH, _GUIDED_MISS = 0.1, 2.5  # From so many widths of so narrow a
 
 
 @dataclass
-class _Noisy(Potential):
+class Noisy(Potential):
     gain: Tensor
     level: Tensor
 
@@ -41,9 +41,7 @@ class Gaussian(Term):
         super().__init__(observation, nodes, y, mask)
         self.noise = noise[self.places, :, None]
         sd = torch.where(self.mask, noise[self.places], 1)
-        self.potential = _Noisy(
-            *self.fields, self.mask / sd, -(math.sqrt(2 * math.pi) * sd).log() * self.mask
-        )
+        self.potential = Noisy(*self.fields, self.mask / sd, -(math.sqrt(2 * math.pi) * sd).log() * self.mask)
 
     def relaxed(self, particles: Particles, bandwidth: float) -> Tensor:
         return -0.5 * self.misses(particles.x, self._width(bandwidth)).sum(1)

@@ -29,25 +29,24 @@ _MOST_DOUBTS = 3
 _CPU = torch.device("cpu")
 
 
-def surface_type(unknowns: Unknowns) -> type[Surface]:
+def is_noiseless(unknowns: Unknowns) -> bool:
     """σ must be zero at every state, time and θ, and for every subject."""
     model, effects = unknowns.model, unknowns.problem.effects
     observation, dynamics = model.evidence.observed, model.dynamics
     if not 0 < sum(one.tensor.numel() for one in effects) <= _MOST_EFFECTS:
-        return Surface
+        return False
     with model.running():
         noise = observation.noise_at(torch.arange(len(model.evidence.nodes), device=model.data.device))
         if model.chain.start.is_drawn or ((noise.transpose(0, 1) == 0) & ~model.data.isnan()).any():
-            return Surface
+            return False
         varied = [
             *unknowns.parameters,
             *model.chain.context.by_subject.tensors,
             *(one.tensor for one in effects),
         ]
-        is_constant = dynamics.degrees([0, 1, *dynamics.inputs(varied)])[1] <= 0
+        is_constant = dynamics.degrees([0, 1, *dynamics.code.inputs(varied)])[1] <= 0
         x = dynamics.parted(observation.pool.states[:1])[0]
-        is_zero = is_constant and not dynamics.diffusion(dynamics.times[0], x).values().any()
-    return Noiseless if is_zero else Surface
+        return is_constant and not dynamics.diffusion(dynamics.times[0], x).values().any()
 
 
 class Noiseless(Surface):
@@ -149,10 +148,6 @@ class Noiseless(Surface):
         with self.running():
             size = max(1, MOST_PATHS // len(self.model.data))
             return torch.cat([self._defined(work, some, ()) for some in thetas.split(size)])
-
-    @property
-    def _whole(self) -> Cohort:
-        return Cohort(torch.arange(len(self.model.data), device=self.model.data.device), self.model, True)
 
     def _settle(self, theta: Tensor) -> None:
         peaks = self._climbed(theta, self._peaks, _SETTLING)

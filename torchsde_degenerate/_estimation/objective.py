@@ -16,8 +16,9 @@ from .._ladder.climbing import TOLERANCE, TOLERANCE_PER_DATUM
 from .._sde.grid import Steps
 from .._smc.weights import jackknifed
 from .coordinates import Coordinates
+from .linear import Linear, is_linear
 from .newton import Quadratic, jackknife
-from .noiseless import surface_type
+from .noiseless import Noiseless, is_noiseless
 from .priors import Prior
 from .surface import Coupling, Surface
 from .unknowns import Unknowns
@@ -62,7 +63,7 @@ class Objective:
         self.held = torch.full_like(coordinates.scales, math.nan)
         self.is_idle = ~self.held.isnan()
         self.steps = unknowns.steps
-        self._kind = surface_type(unknowns)
+        self._kind = Linear if is_linear(unknowns) else Noiseless if is_noiseless(unknowns) else Surface
         self.surface = self._kind(unknowns, self.theta, self.steps, like=unknowns.model)
         self.is_smooth = self.surface.is_smooth
         self.count, self.is_faithful, self.spent = self.first_count, True, 0
@@ -150,7 +151,7 @@ class Objective:
     def adapt(self) -> None:
         """At the best values so far. Where `fit` would refuse them, the present guides must do."""
         try:
-            self.surface = self.surface if self.surface.is_plain_sum else self.adapted(self.theta)
+            self.surface = self.surface if self.surface.is_exact else self.adapted(self.theta)
         except ValueError as error:
             self.surface.error = error
 

@@ -57,6 +57,7 @@ class Surface:
 
     Attributes:
         is_smooth: Whether `approximate` can be had at all.
+        is_exact: Whether that is the likelihood itself, so that no guide is needed.
         error: The last one that made some θ count as undefined.
         fault: The last of those that the user's code raised, other than to reject an argument.
         is_hasty: Whether independent runs linearise only around the anchors, which halves a guide's cost.
@@ -86,9 +87,7 @@ class Surface:
         # A line through a jump in a random effect, as in a lag, would give a likelihood with false peaks.
         self.is_smooth = not self.model.dynamics.jumps_in(one.tensor for one in problem.effects)
         # Nothing that is drawn counts, if every step ends on a datum that is the whole state.
-        self.is_plain_sum = (
-            unknowns.has_independent_intervals and self.model.dynamics.K == 1 and not keeps_paths
-        )
+        self.is_exact = unknowns.has_independent_intervals and self.model.dynamics.K == 1 and not keeps_paths
         with self.running():
             for rows in self.model.evidence.alike(self.model.data):
                 model = self.model.for_rows(self.model.data, rows)
@@ -147,7 +146,7 @@ class Surface:
 
     def adapt(self, earlier: Sequence[Cohort] = ()) -> None:
         """Take the guide and defences that `fit` would at `centre`, given the modes of `earlier` anchors."""
-        if self.is_plain_sum:
+        if self.is_exact:
             return
         with self.running():
             known = [Part(one.rows, one.model.steered(guide=one.anchor)) for one in earlier]
@@ -164,14 +163,14 @@ class Surface:
 
     def inherit(self, other: Surface) -> None:
         """Take the sets of subjects, the guides and the defences of one on other steps."""
-        if self.is_plain_sum or len(other.model.data) != len(self.model.data):
+        if self.is_exact or len(other.model.data) != len(self.model.data):
             return
         with self.running(), suppress(ValueError):
             self.cohorts = [part.carried_to(self.model) for part in other.cohorts]
 
     def settle(self, theta: Tensor) -> None:
         """Move the anchors to `theta`, if the model is defined there."""
-        if self.is_plain_sum:
+        if self.is_exact:
             return
         try:
             with self.running():
@@ -192,7 +191,7 @@ class Surface:
         return thetas.new_tensor([self._known[key] for key in keys])
 
     def _approximate(self, thetas: Tensor, is_cold: bool) -> Tensor:
-        if self.is_plain_sum:
+        if self.is_exact:
             return self.simulate(thetas, 1, 1, 0, Coupling.NOISE).sum((1, 2))
 
         def work(thetas: Tensor) -> Tensor:
@@ -212,7 +211,7 @@ class Surface:
     def simulate(self, thetas: Tensor, count: int, replicates: int, seed: int, coupling: Coupling) -> Tensor:
         """`(G, replicates, B)`: the log of an unbiased estimate for each subject, from `count` paths."""
         subjects, independent = len(self.model.data), make_generator(seed, _CPU)
-        if self.is_plain_sum and count * replicates > 1:
+        if self.is_exact and count * replicates > 1:
             return self.simulate(thetas, 1, 1, seed, coupling).expand(-1, replicates, -1)
 
         def work(thetas: Tensor) -> Tensor:
@@ -229,7 +228,7 @@ class Surface:
                     values[self._spoilt(run, len(thetas))] = -math.inf
             return values
 
-        is_one_run = coupling is Coupling.ANCESTORS and not self.is_plain_sum
+        is_one_run = coupling is Coupling.ANCESTORS and not self.is_exact
         size = (
             len(thetas)
             if is_one_run
@@ -296,6 +295,10 @@ class Surface:
         """How many θ one call should take, with `count` paths each."""
         subjects = len(self.model.data)
         return max(1, min(ROUND_BYTES // (8 * self._guide_values), MOST_PATHS // count) // subjects)
+
+    @property
+    def _whole(self) -> Cohort:
+        return Cohort(torch.arange(len(self.model.data), device=self.model.data.device), self.model, True)
 
     def _replace(self, part: Cohort, parts: list[Cohort]) -> list[Cohort]:
         self.cohorts = [new for one in self.cohorts for new in (parts if one is part else [one])]

@@ -252,7 +252,7 @@ class Process:
         kinds, places = self.kinds.unique(return_inverse=True)
         panel = self.first_panel(self.within(kinds[:1]))
         panel.gaps_at(x[:, None], panel.begin)
-        self.is_flat = panel.gaps.degree <= 1
+        self.is_flat = panel.gaps.is_affine()
         drift, noise = dynamics.degrees()
         self.is_linear = self.is_flat and drift <= 1 and noise <= 0
 

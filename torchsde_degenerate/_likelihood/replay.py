@@ -25,7 +25,7 @@ from .._smc.protocols import Memory
 
 
 def chosen_steps(model: Model, most: int, generator: torch.Generator) -> list[int]:
-    """Enough steps to run all of the user's code: `most` of each kind, unless it may hide a change in time."""
+    """Enough to run all of the user's code: `most` of each kind, unless it may hide a change in time."""
     steps, dynamics, grid = list(range(weighed_steps(model))), model.dynamics, model.chain.grid
     if (
         model.evidence.route is not None

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from torch import Tensor
 from .._base.guarding import is_guarded, wants_cause
 from .._base.linalg import by_row, for_rows
 from .._compile.code import Code, Function, inlined
-from .._compile.facts import degrees, may_jump
+from .._compile.facts import may_jump
 from .._compile.graph import Listing, Untraceable
 from .._compile.kernels import Spec
 from .._compile.session import may_compile, present
@@ -63,13 +62,13 @@ class Call:
         arguments = [x, *[for_rows(one, x) for one in others]]
         return context.guarded_call(self.part, function, arguments, self.safe, groups, z, when)
 
-    @property
-    def degree(self) -> float:
-        """In x, as `degrees` gives it. It is ∞ until a call has traced it."""
+    def is_affine(self, tensors: Iterable[Tensor] = ()) -> bool:
+        """In x and those of the user's `tensors` together. That is unknown until a call has traced it."""
         try:
-            return max(degrees(self.traceable().listing, [0]))
+            code = self._traced()
         except Untraceable:
-            return math.inf
+            return False
+        return not code.can_fail and max(code.degrees([0, *code.inputs(tensors)])) <= 1
 
     @property
     def has_threshold(self) -> bool:
@@ -80,11 +79,14 @@ class Call:
             return True
 
     def traceable(self) -> Inlined:
+        return bound(self._traced(), self.context)
+
+    def _traced(self) -> Code:
         session = present()
         code = session and session.known.get((Call, self.part, self.key, torch.float64), [None])[0]
         if code is None or code.listing is None:
             raise Untraceable
-        return bound(code, self.context)
+        return code
 
     def select(self, groups: Tensor) -> Call:
         context = self.context.select(groups) if self.context.size > 1 else self.context

@@ -24,9 +24,8 @@ from .._base.errors import FINER, TooCoarse
 from .._base.inputs import check_choice, check_count, check_real, check_shape, model_times
 from .._base.limits import LARGEST_STATE
 from .._compile.code import Code
-from .._compile.facts import degrees, may_jump
+from .._compile.facts import may_jump
 from .._compile.session import session
-from .._compile.tracer import storage
 from .modes import evaluating
 from .noise import Dense, Diagonal, Product, Projection, Sigma, distinct
 
@@ -165,19 +164,14 @@ class Dynamics:
 
     def degrees(self, variables: Collection[int] = (0,)) -> tuple[float, float]:
         """Of b and of σ, in the state or in those inputs of `code`, as `degrees` gives them. ∞ if unknown."""
-        if (listing := self.code.listing) is None:
+        if self.code.listing is None:
             return math.inf, math.inf
-        found = degrees(listing, variables)
+        found = self.code.degrees(variables)
         return max(found[: self.size]), max(found[self.size :])
-
-    def inputs(self, tensors: Iterable[Tensor]) -> list[int]:
-        """Those of `code` that hold any of the user's `tensors`."""
-        places = set(map(storage, tensors))
-        return [j for j, one in enumerate(self.code.captured, 2) if storage(one) in places]
 
     def jumps_in(self, tensors: Iterable[Tensor]) -> bool:
         """Whether the graph shows that b or σ may jump as those move."""
-        return self.code.listing is not None and any(may_jump(self.code.listing, self.inputs(tensors)))
+        return self.code.listing is not None and any(may_jump(self.code.listing, self.code.inputs(tensors)))
 
     @property
     def may_jump(self) -> tuple[bool, bool]:

@@ -43,7 +43,8 @@ def first_steps(
     span, data = float(ts[-1] - ts[0]), ts[None, -1:] if at is None else at
     gaps = torch.cat([ts[:1].expand(len(data), 1), data], 1).diff(dim=1).nan_to_num(0)
     longest = max(float(gaps.max()), 0.0) or span
-    longest /= 2 ** max(0, math.ceil(math.log2(longest * LEAST_PANELS / span) - 1e-3))
+    padded = max(span, float(gaps.amax(0).sum()))  # Each interval has the panels of its longest subject.
+    longest /= 2 ** max(0, math.ceil(math.log2(longest * LEAST_PANELS / padded) - 1e-3))
 
     chain, generator = chain_on(Grid(ts[[0, -1]])), torch.Generator().manual_seed(0)
     n, d = chain.dynamics.n, chain.dynamics.d

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,12 +18,16 @@ from torch import Tensor
 from torch.distributions import (
     Categorical,
     Distribution,
+    Independent,
     MixtureSameFamily,
+    MultivariateNormal,
+    Normal,
     Transform,
     biject_to,
     constraints,
     identity_transform,
 )
+from torch.nn.functional import pad
 
 from .._base.densities import log_density, log_masses
 from .._base.inputs import as_states, check_shape
@@ -31,10 +35,12 @@ from .._base.limits import CALL_VALUES, LARGEST_STATE
 from .._base.linalg import by_row, identity_like
 from .._base.naming import arguments
 from .._base.random import CommonGenerator, draw_seed, quick_normal, seeded, uniform
+from .._compile.code import Code
 from .context import Context
 
 _DRAWS = 4096  # That standardise a density's coordinates.
 _LEAST_DRAWS = 64  # For the moments of each of many groups.
+_PAIRS = 16  # Of normal points that have exactly their first two moments.
 _MOST_INTEGERS = 8  # In a start. With more, few points of a Gaussian would round into the support.
 
 
@@ -77,8 +83,10 @@ class Start:
         self.random = self.is_drawn or self._effects > 0
         self.has_density, self.is_rounded = self.random and not self.is_drawn, False
         self._size = 0 if self.has_density else self.example.numel()  # Of the part of w that is x0's.
+        self._is_normal = False
         if isinstance(given, Distribution) and self._size <= LARGEST_STATE:
             self._standardise(given)
+            self._is_normal = _is_normal(given)
         self.d = self._size + self._effects
 
     @property
@@ -133,17 +141,42 @@ class Start:
     def typical(self) -> Tensor:
         """States `(groups or 1, N, n)` from each group's prior, all by the same random numbers."""
         groups = self.context.size if self.context.varies("x0") else 1
-        size = self.example.numel() + self._effects
-        count = max(_LEAST_DRAWS, min(_DRAWS // 2, CALL_VALUES // (8 * groups * size))) if self.random else 1
-        z = self.example.new_empty(count, 0)
-        if self._effects:
-            z = quick_normal((count // 2, self._effects), self.example, torch.Generator().manual_seed(0))
-            z = torch.cat([z, -z]).double()
-            z = z @ torch.linalg.inv(torch.linalg.cholesky(z.T @ z / len(z) + 1e-9 * identity_like(z))).T
-        is_mixed = self.is_drawn and self.context.dependence("x0").on_effects
-        with seeded(0):
-            states = self._states(z.repeat(groups, 1), *(("different",) if is_mixed else ("same", 0)))
-        return states.double().unflatten(0, (groups, -1))
+        size = self.example.numel()
+        points = self._whitened(size * self._is_normal + self._effects)
+        noise, z = points.repeat(groups, 1).tensor_split([size * self._is_normal], 1)
+        if not self.is_drawn:
+            return self._states(z).unflatten(0, (groups, -1))
+        count = min(_DRAWS // 2, CALL_VALUES // (8 * groups * size))
+        each = 1 if self._is_normal else max(_LEAST_DRAWS, count // len(points))  # For each z.
+
+        def drawn(noise: Tensor) -> Tensor:
+            if self._is_normal:
+                mean, root = self._normal().to(noise).tensor_split([size], 1)
+                return mean + noise @ root.view(size, size).T
+            with seeded(0):
+                return self._drawn(len(noise) * each).reshape(len(noise), -1)
+
+        x = self._call(drawn, noise, z, "same").reshape(-1, size).to(z)
+        as_states(x, None)  # Names a start that is not finite.
+        return torch.cat([x, z.repeat_interleave(each, 0)], 1).unflatten(0, (groups, -1))
+
+    def is_gaussian(self, effects: Sequence[Tensor]) -> bool:
+        """Whether the graph shows a fixed state or a normal law, whose mean is affine in those tensors."""
+        if self.is_drawn and not self._is_normal:
+            return False
+        code, size = Code(lambda _: [self._normal()], [self.example], [], self.example), self.example.numel()
+        degrees = [math.inf] if code.listing is None else code.degrees(code.inputs(effects))
+        return max(degrees[:size]) <= 1 and max(degrees[size:], default=0) <= 0
+
+    def moments(self, groups: int) -> tuple[Tensor, Tensor]:
+        """The mean `(groups, n)` and the covariance of a start that `is_gaussian`."""
+        size, identity = self.example.numel(), identity_like(self.example.new_empty(self._effects).double())
+        z = pad(identity, (0, 0, 1, 0)).repeat(groups, 1)
+        found = self._call(lambda _: self._normal(), z, z).double().unflatten(0, (groups, -1))
+        means = torch.cat([found[..., :size], z.unflatten(0, (groups, -1))], 2)
+        own = pad(found[:, 0, size:].unflatten(1, (size, -1)), (0, 0, 0, self._effects))
+        root = torch.cat([own, (means[:, 1:] - means[:, :1]).mT], 2)
+        return means[:, 0], root @ root.mT
 
     def draw_noise(self, num: int, generator: torch.Generator | None) -> Tensor:
         """w `(num, d)` from the prior, in float64."""
@@ -192,19 +225,31 @@ class Start:
         (result,) = self.context.call("x0", lambda own: [function(own)], [rows], self.groups, z, None, how)
         return result.expand(len(rows), *result.shape[1:])
 
-    def _states(self, z: Tensor, randomness: str = "error", seed: int | None = None) -> Tensor:
+    def _states(self, z: Tensor, randomness: str = "error") -> Tensor:
         def states(rows: Tensor) -> Tensor:
-            if not self.is_drawn:
-                return self.present.flatten(1)
-            if seed is None:
-                return self._drawn(len(rows))
-            with seeded(seed):
-                return self._drawn(len(rows))
+            return self._drawn(len(rows)) if self.is_drawn else self.present.flatten(1)
 
         x = self._call(states, z, z, randomness)
         if self.is_drawn:
             as_states(x, None)  # Names a start that is not finite.
         return torch.cat([x.to(z), z], 1)
+
+    def _normal(self) -> Tensor:
+        """One row with the mean, and for a normal law a root of its covariance."""
+        if not self.is_drawn:
+            return self.present.flatten(1)
+        law = _innermost(self._given())
+        root = law.scale.flatten().diag() if isinstance(law, Normal) else law.scale_tril.tril()  # type: ignore[attr-defined]
+        root = torch.where(root.diagonal(0, -2, -1) > 0, root, math.nan)
+        return torch.cat([law.mean.flatten(), root.flatten()])[None].to(self.example.device)
+
+    def _whitened(self, size: int) -> Tensor:
+        """Normal points `(N, size)`, whose mean is zero and whose covariance is the identity."""
+        if not size:
+            return self.example.new_empty(1, 0).double()
+        z = quick_normal((max(_PAIRS, 2 * size), size), self.example, torch.Generator().manual_seed(0))
+        z = torch.cat([z, -z]).double()
+        return z @ torch.linalg.inv(torch.linalg.cholesky(z.T @ z / len(z))).T
 
     def _given(self) -> Any:
         """A distribution is copied, or it would keep what it derives from its present parameters."""
@@ -313,6 +358,11 @@ class _Rounding(Transform):
 
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
         return torch.zeros_like(x)
+
+
+def _is_normal(law: Distribution) -> bool:
+    law = law.base_dist if type(law) is Independent else law
+    return type(law) is Normal or type(law) is MultivariateNormal and law.batch_shape.numel() == 1
 
 
 def _innermost(law: Distribution) -> Distribution:

@@ -150,7 +150,7 @@ def _is_linear(model: Model, given: Given) -> bool:
     (drift, noise), sites = model.dynamics.degrees(), given.sites()
     if drift > 1 or noise > 0 or model.chain.change is not None or model.chain.context.effects:
         return False
-    return all(one.potential.gaussian() and one.potential.reading.observe.degree <= 1 for one in sites)
+    return all(one.potential.gaussian() and one.potential.reading.observe.is_affine() for one in sites)
 
 
 def _work(model: Model) -> int:
