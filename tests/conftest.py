@@ -22,3 +22,15 @@ def device(request):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def by_paths(monkeypatch):
+    """`estimate` then treats a linear model, whose answer is known, like any other."""
+    monkeypatch.setattr("torchsde_degenerate._estimation.objective.is_linear", lambda _: False)
+
+
+@pytest.fixture(params=["filter", "paths"])
+def either_way(request):
+    if request.param == "paths":
+        request.getfixturevalue("by_paths")

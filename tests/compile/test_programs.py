@@ -203,6 +203,8 @@ def test_other_code_is_left_to_torch_with_its_reason(function, reason):
         (lambda x: x.clamp_min(0).sqrt(), math.inf, False),
         (lambda x: torch.where(x > 1e9, 0, x), math.inf, True),
         (lambda x: x.floor(), math.inf, True),
+        (lambda x: torch.where(2 * x == x, x, 2 * x), 1, True),
+        (lambda x: torch.where(x == 1, x, 2 * x), math.inf, True),
     ],
 )
 def test_facts_hold_for_all_states(function, degree, jumps):

@@ -27,8 +27,12 @@ def study_law(level, offset, noise, level_sd, offset_sd):
     return mean, covariance + torch.nn.functional.pad(own + noise**2 * torch.eye(5), (2, 0, 2, 0))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_a_study_with_effects_on_the_drift_the_start_and_the_reading_matches_its_closed_form(dtype):
+@pytest.mark.parametrize(
+    "dtype, has_paths", [(torch.float32, False), (torch.float64, False), (torch.float32, True)]
+)
+def test_a_study_with_effects_on_the_drift_the_start_and_the_reading(dtype, has_paths, request):
+    if has_paths:
+        request.getfixturevalue("by_paths")
     truth = torch.tensor([2, -1, 0.3, 1.5, 0.8]).double()
     mean, covariance = study_law(*truth)
     normals = torch.randn(*mean.shape, 1, generator=rng(1)).double()
@@ -49,6 +53,7 @@ def test_a_study_with_effects_on_the_drift_the_start_and_the_reading_matches_its
         noise_std=noise,
         interventions=([1.0], lambda t, x: x + DOSE),
         random_effects=["level", "offset"],
+        seed=0,
         progress=False,
     )
     order = ["level", "offset", "noise_std", "sd(level)", "sd(offset)"]
@@ -57,15 +62,17 @@ def test_a_study_with_effects_on_the_drift_the_start_and_the_reading_matches_its
     )
     peak, std_errors, height = maximum(log_likelihood, truth.tolist())
     assert_maximum(found, peak, std_errors, height)
-    assert found.log_likelihood_se < 1e-9
+    assert (found.log_likelihood_se > 1e-9) == has_paths
 
     mean, covariance = study_law(*(one.double() for one in found.values.values()))
     gain = torch.linalg.solve(covariance[:, 2:, 2:], covariance[:, 2:, :2]).mT
     means = mean[:, :2] + (gain @ (y - mean[:, 2:])[..., None])[..., 0]
     sds = (covariance[:, :2, :2] - gain @ covariance[:, 2:, :2]).diagonal(0, 1, 2).sqrt()
     table = found.effects_frame()
-    assert table[["level", "offset"]].to_numpy() == pytest.approx(means.numpy(), abs=0.01)
-    assert table[["sd(level)", "sd(offset)"]].to_numpy() == pytest.approx(sds.numpy(), rel=0.01)
+    assert table[["level", "offset"]].to_numpy() == pytest.approx(means.numpy(), abs=0.01 + 0.1 * has_paths)
+    assert table[["sd(level)", "sd(offset)"]].to_numpy() == pytest.approx(
+        sds.numpy(), rel=0.01 + 0.1 * has_paths
+    )
 
 
 def test_sharp_data_with_gaps_keep_their_digits_under_a_diffuse_start():
@@ -116,6 +123,7 @@ BENT = {
     "a sampler": lambda a: {"x0": lambda num: torch.randn(num, 1)},
     "a reset": lambda a: {"interventions": ([1.0], lambda t, x: torch.where(x > 50, 0, x))},
     "a random share": lambda a: {"interventions": ([1.0], lambda t, x: a * x)},
+    "exact data": lambda a: {"noise_std": 0.0},
     "heavy tails": lambda a: {"noise_std": 0.0, "likelihood": lambda g: laws.StudentT(3, g, 1)},
 }
 

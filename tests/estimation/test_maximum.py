@@ -78,6 +78,7 @@ class Spring(td.DegenerateSDEMixin, nn.Module):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("either_way")
 def test_subjects_with_gaps_share_a_vector_and_an_exact_start():
     y = simulate(Spring([1.0, 0.7], 0.5), [0.4, 0.0], TS, 3)[::2, :, 0].T.clone()
     y[1, 10:20] = math.nan
@@ -263,6 +264,7 @@ def test_parameters_that_act_only_together_are_undetermined(combined):
 
 
 @pytest.mark.parametrize("name", ["noise_std", "level"])
+@pytest.mark.usefixtures("either_way")
 def test_a_maximum_on_the_boundary_is_named(name):
     y = EXACT[0] if name == "level" else torch.lerp(EXACT[0], EXACT[0].roll(1), 0.3)
     sigma, level, noise = parameters(1.0, 0.5, 0.3)

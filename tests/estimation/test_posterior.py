@@ -86,6 +86,7 @@ def test_both_signs_of_a_noise_are_found():
     assert abs(found.log_evidence - (logs.logsumexp(0) + math.log(1e-3))) < 0.05
 
 
+@pytest.mark.usefixtures("either_way")
 def test_a_curved_ridge_is_followed_for_several_subjects():
     a, b = parameters(1.0, 1.0)
     sde, y = SDE(lambda t, x: a * b + 0 * x, lambda t, x: 0.3 + 0 * x), torch.tensor([[1.2], [0.8], [1.0]])

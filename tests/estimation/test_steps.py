@@ -39,6 +39,7 @@ def log_likelihood(y, rate, sigma, noise=0.0):
 
 
 @pytest.mark.parametrize("noise", [0.0, 0.2])
+@pytest.mark.usefixtures("either_way")
 def test_the_estimate_is_the_sdes_own_from_the_start_and_the_end_alone(noise):
     y = exact_path(1) + noise * torch.randn(40, generator=rng(2))
     y[[7, 20]] = math.nan
@@ -95,6 +96,7 @@ def test_subjects_with_their_own_times_and_a_drift_in_time_are_a_plain_sum():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("spread", [0.5, 0.13])
+@pytest.mark.usefixtures("either_way")
 def test_a_posterior_has_steps_that_suit_its_stiff_tail(spread):
     """Long steps give a false peak at a high rate if the data are wide, and lose the high rates if not."""
     at, y = np.arange(1.0, 9), np.random.default_rng(0).normal(0, spread, 8)

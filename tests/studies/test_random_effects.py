@@ -81,6 +81,7 @@ def test_its_bridge_draws_the_effects_afresh_and_is_saved(drift, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("where", ["start", "observe", "likelihood"])
+@pytest.mark.usefixtures("either_way")
 def test_a_random_offset_with_no_noise_of_the_sdes_own(where):
     """The classical one-way model, wherever its offset enters."""
     rng, offset = np.random.default_rng(0), parameter(0.0)
@@ -185,13 +186,14 @@ def test_bad_random_effects_are_named(options, message):
         estimate(Relaxing(level=parameter(0.0)), 0.0, **options)
 
 
+@pytest.mark.usefixtures("by_paths")
 def test_subjects_that_are_set_apart_may_have_fewer_data(monkeypatch):
     at, y = study(6, most=8)
     short, sde = torch.tensor([len(one) < max(map(len, at)) for one in at]), Relaxing(level=parameter(0.0))
     adapt = surface.Surface.adapt
 
-    def split(self):
-        adapt(self)
+    def split(self, earlier):
+        adapt(self, earlier)
         self.cohorts = [one.select(rows.nonzero()[:, 0]) for one in self.cohorts for rows in (short, ~short)]
 
     monkeypatch.setattr(surface.Surface, "adapt", split)

@@ -37,7 +37,7 @@ def is_linear(unknowns: Unknowns) -> bool:
         ):
             return False
         terms = model.evidence.given(model.data).terms
-        if len(terms) != 1 or not isinstance(terms[0], Gaussian) or not model.chain.start.is_gaussian(varied):
+        if len(terms) != 1 or type(terms[0]) is not Gaussian or not model.chain.start.is_gaussian(varied):
             return False
         for steps, _ in model.chain.kinds():  # The trial paths may not have come to an intervention.
             model.chain.at(int(steps[0]), model.evidence.observed.pool.states[:1].double())
@@ -82,7 +82,7 @@ class Linear(Surface):
         """After the last datum, for groups that are ordered by θ and then by subject."""
         model = self._at(self._whole, thetas)
         term, *others = model.evidence.given(model.data).terms
-        if others or not isinstance(term, Gaussian):
+        if others or type(term) is not Gaussian:
             raise ValueError("A noise_std has become zero.")
         mean, covariance = model.chain.start.moments(len(model.data))
         state = State(len(mean), mean.device, mean=mean, covariance=covariance, total=0 * mean[:, 0])

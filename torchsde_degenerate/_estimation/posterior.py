@@ -185,6 +185,9 @@ class Importance:
         is_lost = (weighed.log_likelihoods == -math.inf) & (rest > -math.inf) & (kinds.argmax(0) == 0)
         self._undefined += min(int(is_lost.sum()), sum(one.surface.take_failures() for one in stations))
         values = weighed.log_likelihoods if self.redraw is None else self.redraw(u, weighed)
+        values = values - self.weigher.false_gains(
+            u, values, values + rest - log_mean(values + rest), self.generator
+        )
 
         proposals, every = [*self._proposals, (self.proposal, num)], torch.cat([self.u, u])
         densities = [one.log_density(every) + math.log(count / len(every)) for one, count in proposals]

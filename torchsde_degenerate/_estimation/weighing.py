@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -19,6 +21,7 @@ from .surface import Coupling, Surface
 REPLICATES = 4  # Independent runs for each θ, whose spread judges it.
 _NOISE = 0.15  # The variance of a log likelihood, which costs about that share of the draws,
 _UNSOUND = 1.0  # and that from which it is not believed.
+_FAR = 3.0  # In sds, beyond the usual distance of a draw from its peak.
 _LEAST_PATHS, _MOST_PATHS, _PILOTS = 4, 2048, 16
 _MOST_STATIONS, _MOST_ATTEMPTS, _MOST_SETTLED = 12, 6, 6
 
@@ -82,6 +85,27 @@ class Weigher:
                 break
             stations[rows] = self._better(u[rows], (hopes + rest)[rows], int(stations[rows].max()))
         return Weighed(values, stations, hopes)
+
+    def false_gains(
+        self, u: Tensor, values: Tensor, log_weights: Tensor, generator: torch.Generator
+    ) -> Tensor:
+        """By how much the log likelihoods `values` of far draws fall on halved steps, where that is clear.
+
+        Steps that are about to become unstable make a false peak, and halving all of them only moves it.
+        """
+        gains, distances = torch.zeros_like(values), torch.stack([one.distance_to(u) for one in self.peaks])
+        is_far = (distances > _FAR + math.sqrt(u.shape[1])).all(0) & (log_weights > -RELEVANT)
+        if is_far.any() and self.objective.may_halve:
+            finer, variances = self._run(self._finer, u[is_far], generator)
+            falls = values[is_far] - finer
+            gains[is_far] = torch.where((falls > 1 + 3 * variances.sqrt()) & (variances < _UNSOUND), falls, 0)
+        return gains
+
+    @cached_property
+    def _finer(self) -> Station:
+        objective = copy.copy(self.objective)
+        objective.halve()
+        return self.stations[0]._replace(surface=objective.surface)
 
     def _settled(self, u: Tensor) -> Tensor:
         """The Gaussian model's likelihood, once it is fitted from scratch at `u`."""
