@@ -1,4 +1,4 @@
-"""Where an SDE has no noise, a subject's likelihood is an integral over its random effects z alone.
+"""A subject's likelihood as an integral over its random effects z alone, where p(y | z) needs no paths.
 
 Newton's method finds the peak of the integrand. That gives Laplace's approximation, and a proposal for
 importance sampling (Pinheiro and Bates, 1995).
@@ -21,6 +21,7 @@ from .._proposals.model import Model
 from .._sde.chain import START
 from .._sde.transitions import Step
 from .._smc.weights import log_mean
+from .kalman import filtered
 
 _WIDTH, _WIDEST = 0.2, 3.0  # Of a difference, in posterior sds: where those are the prior's, and at most.
 _SETTLED = 0.1  # A step, in those, after which the next would be about its square.
@@ -46,21 +47,22 @@ class Peaks(NamedTuple):
         return Peaks(*(one[rows] for one in self))
 
 
-def log_joint(model: Model, rows: Tensor, z: Tensor) -> Tensor:
-    """log p(y | z) − |z|² / 2 for z `(R, N, m)`, in those `rows` of the model's groups."""
-    if len(rows) > 1 and len(rows) * z.shape[1] > MOST_PATHS:
-        return torch.cat([log_joint(model, *half) for half in zip(rows.chunk(2), z.chunk(2))])
-    model, flat = model.for_rows(model.data, rows), z.flatten(0, 1)
-    terms = [one for one in model.evidence.given(model.data).terms if isinstance(one, Term)]
-    stages = [Kernel(_flowed, steps, {"step": step}) for steps, step in model.chain.kinds()]
-    stages += [term.kernel(_scored) for term in terms]
-    state = State(len(flat), z.device, x=model.chain.start.next(flat), total=-0.5 * flat.square().sum(1))
-    steps = range(START, max((term.nodes[-1] for term in terms), default=0))
-    total = Scan(stages, state, steps, is_hot=True).run()["total"]
-    return total.nan_to_num(-math.inf, -math.inf, -math.inf).view(z.shape[:2])
+class Integrand(NamedTuple):
+    """log p(y | z) − |z|² / 2: along the one path of an SDE with no noise, and else by Kalman's filter."""
+
+    model: Model
+    has_noise: bool
+
+    def __call__(self, rows: Tensor, z: Tensor) -> Tensor:
+        """For z `(R, N, m)`, in those `rows` of the model's groups."""
+        if len(rows) > 1 and len(rows) * z.shape[1] > MOST_PATHS:
+            return torch.cat([self(*half) for half in zip(rows.chunk(2), z.chunk(2))])
+        model, flat = self.model.for_rows(self.model.data, rows), z.flatten(0, 1)
+        total = (_by_filter if self.has_noise else _by_flow)(model, flat) - 0.5 * flat.square().sum(1)
+        return total.nan_to_num(-math.inf, -math.inf, -math.inf).view(z.shape[:2])
 
 
-def climb(model: Model, rows: Tensor, start: Peaks, rounds: int) -> Peaks:
+def climb(log_joint: Integrand, rows: Tensor, start: Peaks, rounds: int) -> Peaks:
     """Every group takes two rounds, so that the result is smooth in θ near the `start`'s own."""
     z, root, identity = start.z.clone(), start.root.clone(), identity_like(start.root[0])
     i, j = torch.triu_indices(len(identity), len(identity), 1, device=z.device)
@@ -72,7 +74,7 @@ def climb(model: Model, rows: Tensor, start: Peaks, rounds: int) -> Peaks:
         # A wide difference would leave a curved ridge, and a narrow one of a sharp peak would be rounding.
         widths = (_WIDTH * root.abs().amax((1, 2)).rsqrt()).clamp(_WIDTH, _WIDEST)[:, None]
         frames = (root.mT * widths[..., None])[active]
-        found = log_joint(model, rows[active], (z + step)[active, None] + stencil @ frames)
+        found = log_joint(rows[active], (z + step)[active, None] + stencil @ frames)
         # The differences do not vanish at the very peak, so a small fall is no overshoot.
         is_sound = found.isfinite().all(1) & (found[:, 0] > heights[active] - 1)
         failed, own, found = active[~is_sound], active[is_sound], found[is_sound]
@@ -122,12 +124,12 @@ class Draws(NamedTuple):
     normal: Tensor
 
     @classmethod
-    def around(cls, peaks: Peaks, model: Model, draws: Tensor, densities: Tensor) -> Draws:
+    def around(cls, peaks: Peaks, log_joint: Integrand, draws: Tensor, densities: Tensor) -> Draws:
         """From `standard_draws`."""
         z, rows = peaks.z[:, None] + draws @ peaks.root.mT, torch.arange(len(draws), device=draws.device)
         is_far = z.norm(dim=2) > peaks.z.norm(dim=1, keepdim=True) + _FURTHEST
         z = torch.where(is_far[..., None], peaks.z[:, None], z)
-        log_weights = log_joint(model, rows, z) - densities + peaks.root.logdet()[:, None]
+        log_weights = log_joint(rows, z) - densities + peaks.root.logdet()[:, None]
         return cls(z, log_weights.masked_fill(is_far, -math.inf), -draws.square().sum(2) / 2 - densities)
 
     def log_likelihoods(self, peaks: Peaks, replicates: int) -> Tensor:
@@ -135,6 +137,20 @@ class Draws(NamedTuple):
         plain, normal = (log_mean(one.unflatten(1, (replicates, -1))) for one in self[1:])
         change = -normal.expm1() * (peaks.value[:, None] - plain).exp()
         return torch.where(change.abs() < 1 / 2, plain + change.log1p(), plain)
+
+
+def _by_filter(model: Model, z: Tensor) -> Tensor:
+    mean, root = model.chain.start.given_effects(z)
+    return filtered(model, mean, root @ root.mT, z).total
+
+
+def _by_flow(model: Model, z: Tensor) -> Tensor:
+    terms = [one for one in model.evidence.given(model.data).terms if isinstance(one, Term)]
+    stages = [Kernel(_flowed, steps, {"step": step}) for steps, step in model.chain.kinds()]
+    stages += [term.kernel(_scored) for term in terms]
+    state = State(len(z), z.device, x=model.chain.start.next(z), total=torch.zeros_like(z[:, 0]))
+    steps = range(START, max((term.nodes[-1] for term in terms), default=0))
+    return Scan(stages, state, steps, is_hot=True).run()["total"]
 
 
 def _flowed(step: Step, x: Tensor) -> dict[str, Tensor]:

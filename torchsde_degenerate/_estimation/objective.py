@@ -16,9 +16,9 @@ from .._ladder.climbing import TOLERANCE, TOLERANCE_PER_DATUM
 from .._sde.grid import Steps
 from .._smc.weights import jackknifed
 from .coordinates import Coordinates
+from .integrated import Integrated, is_integrable
 from .linear import Linear, is_linear
 from .newton import Quadratic, jackknife
-from .noiseless import Noiseless, is_noiseless
 from .priors import Prior
 from .surface import Coupling, Surface
 from .unknowns import Unknowns
@@ -63,7 +63,7 @@ class Objective:
         self.held = torch.full_like(coordinates.scales, math.nan)
         self.is_idle = ~self.held.isnan()
         self.steps = unknowns.steps
-        self._kind = Linear if is_linear(unknowns) else Noiseless if is_noiseless(unknowns) else Surface
+        self._kind = Linear if is_linear(unknowns) else Integrated if is_integrable(unknowns) else Surface
         self.surface = self._kind(unknowns, self.theta, self.steps, like=unknowns.model)
         self.is_smooth = self.surface.is_smooth
         self.count, self.is_faithful, self.spent = self.first_count, True, 0

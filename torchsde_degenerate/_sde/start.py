@@ -168,13 +168,18 @@ class Start:
         degrees = [math.inf] if code.listing is None else code.degrees(code.inputs(effects))
         return max(degrees[:size]) <= 1 and max(degrees[size:], default=0) <= 0
 
+    def given_effects(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        """For a fixed or normal x0: its mean in the rows with those effects, and a root of its covariance."""
+        size = self.example.numel()
+        mean, root = self._call(lambda _: self._normal(), z, z).double().tensor_split([size], 1)
+        return mean, root.unflatten(1, (size, size * self.is_drawn))
+
     def moments(self, groups: int) -> tuple[Tensor, Tensor]:
         """The mean `(groups, n)` and the covariance of a start that `is_gaussian`."""
-        size, identity = self.example.numel(), identity_like(self.example.new_empty(self._effects).double())
-        z = pad(identity, (0, 0, 1, 0)).repeat(groups, 1)
-        found = self._call(lambda _: self._normal(), z, z).double().unflatten(0, (groups, -1))
-        means = torch.cat([found[..., :size], z.unflatten(0, (groups, -1))], 2)
-        own = pad(found[:, 0, size:].unflatten(1, (size, -1)), (0, 0, 0, self._effects))
+        z = pad(identity_like(self.example.new_empty(self._effects).double()), (0, 0, 1, 0)).repeat(groups, 1)
+        means, roots = self.given_effects(z)
+        means = torch.cat([means, z], 1).unflatten(0, (groups, -1))
+        own = pad(roots[:: self._effects + 1], (0, 0, 0, self._effects))
         root = torch.cat([own, (means[:, 1:] - means[:, :1]).mT], 2)
         return means[:, 0], root @ root.mT
 

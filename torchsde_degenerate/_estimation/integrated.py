@@ -1,9 +1,10 @@
-"""The likelihood of a study whose SDE has no noise, which needs no guide along its paths."""
+"""The likelihood of a study whose SDE, given the random effects, is linear or has no noise."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -11,9 +12,11 @@ from torch import Tensor
 
 from .._base.limits import MOST_PATHS
 from .._base.random import make_generator, uniform
+from .._proposals.model import Model
 from .._smc.weights import effective_size, normalised
 from .cohorts import Cohort
-from .laplace import Draws, Peaks, climb, standard_draws
+from .kalman import is_gaussian
+from .laplace import Draws, Integrand, Peaks, climb, standard_draws
 from .mixture import sobol
 from .surface import Coupling, Surface, subject_moments
 from .unknowns import Unknowns
@@ -29,12 +32,18 @@ _MOST_DOUBTS = 3
 _CPU = torch.device("cpu")
 
 
-def is_noiseless(unknowns: Unknowns) -> bool:
+def is_integrable(unknowns: Unknowns) -> bool:
+    effects = unknowns.problem.effects
+    if not 0 < sum(one.tensor.numel() for one in effects) <= _MOST_EFFECTS:
+        return False
+    is_noise_fixed = all(one.tensor is not unknowns.problem.noise_std for one in effects)
+    return _is_noiseless(unknowns) or is_noise_fixed and is_gaussian(unknowns.model, ())
+
+
+def _is_noiseless(unknowns: Unknowns) -> bool:
     """σ must be zero at every state, time and θ, and for every subject."""
     model, effects = unknowns.model, unknowns.problem.effects
     observation, dynamics = model.evidence.observed, model.dynamics
-    if not 0 < sum(one.tensor.numel() for one in effects) <= _MOST_EFFECTS:
-        return False
     with model.running():
         noise = observation.noise_at(torch.arange(len(model.evidence.nodes), device=model.data.device))
         if model.chain.start.is_drawn or ((noise.transpose(0, 1) == 0) & ~model.data.isnan()).any():
@@ -49,7 +58,7 @@ def is_noiseless(unknowns: Unknowns) -> bool:
         return is_constant and not dynamics.diffusion(dynamics.times[0], x).values().any()
 
 
-class Noiseless(Surface):
+class Integrated(Surface):
     """Integrates around one peak of each subject's effects.
 
     Where that peak has a corner, or is not all of their law, it `_needs_paths` and is as any other surface.
@@ -77,7 +86,7 @@ class Noiseless(Surface):
             super().settle(theta)
 
     def inherit(self, other: Surface) -> None:
-        if isinstance(other, Noiseless) and other._peaks:  # Without any, its steps may have been too long.
+        if isinstance(other, Integrated) and other._peaks:  # Without any, its steps may have been too long.
             self._peaks, self._needs_paths, self._doubts = other._peaks, other._needs_paths, other._doubts
         if self._needs_paths:
             super().inherit(other)
@@ -149,6 +158,10 @@ class Noiseless(Surface):
             size = max(1, MOST_PATHS // len(self.model.data))
             return torch.cat([self._defined(work, some, ()) for some in thetas.split(size)])
 
+    @cached_property
+    def _integrand(self) -> Callable[[Model], Integrand]:
+        return partial(Integrand, has_noise=not _is_noiseless(self.unknowns))
+
     def _settle(self, theta: Tensor) -> None:
         peaks = self._climbed(theta, self._peaks, _SETTLING)
         if self._peaks and not peaks.value.isfinite().all():
@@ -176,7 +189,7 @@ class Noiseless(Surface):
         model = self._at(part or self._whole, thetas)
         rows = torch.arange(len(model.data), device=model.data.device)
         start = start or Peaks.guess(model.data.new_zeros(1, model.chain.context.effect_size))
-        return climb(model, rows, start.select(rows % len(start.z)), rounds)
+        return climb(self._integrand(model), rows, start.select(rows % len(start.z)), rounds)
 
     def _drawn(
         self,
@@ -194,7 +207,9 @@ class Noiseless(Surface):
         levels = (points + uniform((groups // copies, replicates, 1, size + 1), points, generator)) % 1
         draws = standard_draws(levels.clamp(1e-12, 1 - 1e-12).to(peaks.z))
         rows = torch.arange(groups, device=peaks.z.device)
-        return Draws.around(peaks, model, *(one.flatten(1, 2)[rows % len(one)] for one in draws))
+        return Draws.around(
+            peaks, self._integrand(model), *(one.flatten(1, 2)[rows % len(one)] for one in draws)
+        )
 
     def _highest(self) -> tuple[Peaks, bool]:
         """Each subject's peak at `centre`, and whether climbs from around the prior find no other of note."""
@@ -203,7 +218,7 @@ class Noiseless(Surface):
         starts = _SPREAD * torch.special.ndtri(sobol(_STARTS * size, size, make_generator(0, _CPU)))
         starts = torch.cat([0 * starts[:1], starts, -starts]).to(model.data)
         guesses = Peaks.guess(starts.repeat(len(rows), 1))
-        found = climb(model, rows.repeat_interleave(len(starts)), guesses, _SETTLING)
+        found = climb(self._integrand(model), rows.repeat_interleave(len(starts)), guesses, _SETTLING)
         values = found.value.view(len(rows), -1)
         best = found.select(rows * len(starts) + values.argmax(1))
         gaps = torch.linalg.solve(best.root, (found.z.view(len(rows), -1, size) - best.z[:, None]).mT)
