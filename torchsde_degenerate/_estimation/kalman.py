@@ -73,7 +73,10 @@ def filtered(model: Model, mean: Tensor, covariance: Tensor, z: Tensor) -> Filte
     used = np.union1d(firsts, later)
     stages = [
         *(Kernel(_stepped, np.intersect1d(steps, used), {"step": one}) for steps, one in model.chain.kinds()),
-        *map(Kernel, (_begun, _composed, _applied, _squared), (firsts, later, applied, squared)),
+        Kernel(_begun, firsts),
+        Kernel(_composed, later),
+        Kernel(_applied, applied),
+        Kernel(_squared, squared),
         term.kernel(_updated),
     ]
     state = State(len(z), z.device, mean=mean, covariance=covariance, z=z, total=torch.zeros_like(mean[:, 0]))

@@ -55,7 +55,7 @@ def regressed(
         near, near_coarser = (_within(some, centre, frame * _POOLED) for some in (batches, coarser))
         function, doubt, amplitude = response(near, near_coarser, centre, frame)
         objective.keep(local := _peak_within(function, replace(local, u=centre), frame))
-        inverse, kept = frame.inverse(), sum(one.count * len(one.u) for one in near) / len(u)
+        inverse, kept = frame.inverse(), sum(one.paths * len(one.u) for one in near) / len(u)
         changes = (_frame(local, radius) @ inverse).norm(dim=1).log()
         # A jackknife of few replicates can look small by chance, and sees nothing of the higher terms.
         excess = max(

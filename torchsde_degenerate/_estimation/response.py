@@ -27,7 +27,7 @@ class Batch(NamedTuple):
 
     u: Tensor
     values: Tensor
-    count: int  # Of the paths in each replicate.
+    paths: int  # In each replicate.
 
     @property
     def covariance(self) -> Tensor:
