@@ -76,7 +76,10 @@ class Surface:
             problem = replace(problem, ts=unknowns.problem.ts)
         elif unknowns.has_independent_intervals:
             problem = side_by_side(problem, unknowns.y)
-        self.unknowns, self.model = unknowns, replace(set_up(problem, like), shares=Shares())
+        self.unknowns, self.model = (
+            unknowns,
+            replace(set_up(problem, like, unknowns.inspected), shares=Shares()),
+        )
         self.centre = centre
         self.error: Exception | None = None
         self.fault: Exception | None = None

@@ -15,7 +15,7 @@ from .._base.naming import labels, named_tensors, registered
 from .._base.random import make_generator
 from .._base.substitution import Usage, changed, source
 from .._proposals.model import Model
-from .._sde.context import Context, Probe, Table, agree, nudged
+from .._sde.context import Context, Dependence, Probe, Table, agree, nudged
 from .._sde.effects import correlations
 from .._sde.grid import Steps
 from .._sde.schemes import EULER
@@ -23,15 +23,20 @@ from .._training.setup import Problem
 from .correlations import matrices
 from .intervals import has_independent_intervals
 
+Inspected = dict[tuple[str, ...], dict[str, Dependence]]  # By the names of the covariates.
+
 _SHORTER = 4  # Times, that each further trial is.
 
 
-def set_up(problem: Problem, like: Model | None = None) -> Model:
+def set_up(problem: Problem, like: Model | None = None, inspected: Inspected | None = None) -> Model:
     """With the trial states of a model that it is `like`, or else its own.
 
     At a poor θ the SDE's own paths may blow up, although the data hold them back. Shorter trials then serve.
     """
     chain, nodes = problem.chain()
+    if inspected is not None:
+        known = inspected.setdefault(tuple(chain.context.names), {})
+        chain = chain.within(replace(chain.context, dependences=known))
     if like is not None and like.dynamics.n == chain.dynamics.n:
         return problem.model(chain, like.evidence.observed.pool)
     last, first_error = nodes[-1], None
@@ -52,6 +57,7 @@ class Unknowns:
 
     Attributes:
         model: The user's, at the start and with no random effects.
+        inspected: What the models at other θ and on other steps need not find out again.
         y: The data `(B, M, k)`.
         steps: The coarsest that are sensible at the start, or `None` for Euler's on the user's grid.
     """
@@ -75,6 +81,7 @@ class Unknowns:
             raise ValueError("There is nothing to estimate. Make each unknown an nn.Parameter of the SDE.")
         self.problem, self.names, self.parameters = problem, list(named), list(named.values())
         self.model = model
+        self.inspected: Inspected = {}
         self.start = torch.cat([one.detach().flatten().double().cpu() for one in self.parameters])
         self.matrices = matrices(correlations(effects), len(self.start))
 

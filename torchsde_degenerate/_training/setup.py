@@ -218,7 +218,7 @@ class Problem:
 
     def model(self, chain: Chain, pool: Pool, route: Route | None = None) -> Model:
         """As `set_up`, given trial states."""
-        dynamics, is_series = chain.dynamics, self.at is not None
+        dynamics, is_series, is_new = chain.dynamics, self.at is not None, not chain.context.dependences
         with self._running(chain):
             noise_std = self._checked_noise(chain)
             measured = self.observe, noise_std, self.likelihood, self.tilt, chain.context
@@ -232,7 +232,7 @@ class Problem:
                         "far-flung ones too. Observe something that the noise affects, or for a rare event "
                         "return a bool."
                     )
-            if chain.context.names:
+            if chain.context.names and is_new:
                 check_read(chain.context, evidence.probes())
             check_resolution(chain, pool, observation)
             y = None if self.y is None and observation is not None else self.data(evidence)[0]
