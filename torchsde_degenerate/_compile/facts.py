@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from .graph import COMPARISONS, DOUBLE, Graph, Listing
 
-_JUMPING = (*COMPARISONS, "floor", "round", "lookup", "copysign", "fmod", "atan2")
+JUMPING = (*COMPARISONS, "floor", "round", "lookup", "copysign", "fmod", "atan2")
 _ZERO = -1  # The degree of what is zero wherever it is finite.
 
 
@@ -39,6 +39,10 @@ def _is_check(listing: Listing, args: tuple[int, ...]) -> bool:
     return listing.lines[args[2]][::2] == ("constant", "nan")
 
 
+def is_nan_test(op: str, args: tuple[int, ...]) -> bool:
+    return op in COMPARISONS and args[0] == args[1]
+
+
 def _picks_among_equals(listing: Listing, args: tuple[int, ...]) -> bool:
     """Whether a `where` takes a in place of b only if they are equal, but for rounding."""
 
@@ -63,11 +67,10 @@ def may_jump(listing: Listing, variables: Collection[int], ignoring: Collection[
     found: list[bool] = []
     for (op, args, *_), moves in zip(listing.lines, depends(listing, variables)):
         args = args[1:] if op == "where" and _is_check(listing, args) else args
-        is_nan_test = op in COMPARISONS and args[0] == args[1]
         found.append(
             moves
-            and op in _JUMPING
-            and not (is_nan_test or op in ignoring)
+            and op in JUMPING
+            and not (is_nan_test(op, args) or op in ignoring)
             or any(found[one] for one in args)
         )
     return [found[one] for one in listing.results]

@@ -16,9 +16,9 @@ from torch.distributions import Transform, biject_to, constraints
 
 from .._base.calculus import differentiating
 from .correlations import Matrix
+from .newton import ROUNDINGS
 
 _LINEAR_BELOW = 1 / 3  # The share of a free parameter's start below which its coordinate is linear.
-_ROUNDINGS = 30  # Of a parameter, that the shortest difference spans.
 
 
 class PositiveOrFixed(constraints.Constraint):
@@ -163,8 +163,9 @@ class Coordinates:
 
     def resolution(self, u: Tensor) -> Tensor:
         """The shortest difference in each of u that survives the parameters' rounding to their dtype."""
-        moves = self.slopes(u).abs() / (self._eps * self.theta(u).abs()).clamp_min(1e-300)[:, None]
-        return (_ROUNDINGS / moves.amax(0)).clamp(1e-13, 0.1)
+        roundings = self._eps * self.theta(u).abs().log2().floor().exp2()
+        moves = self.slopes(u).abs() / roundings.clamp_min(1e-300)[:, None]
+        return (ROUNDINGS / moves.amax(0)).clamp(1e-13, 0.1)
 
     def _pieces(self, u: Tensor) -> list[Tensor]:
         free = u * self.is_free

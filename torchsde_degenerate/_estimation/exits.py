@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -18,6 +19,7 @@ from torch.distributions import constraints
 
 from .._base.deadline import cause, deadline
 from .._base.random import draw_seed, make_generator
+from .._base.substitution import changed
 from .._exits.bridge import ExitBridge
 from .._exits.likelihood import MOST_HALVINGS, check_reached
 from .._exits.nodes import Nodes
@@ -66,6 +68,9 @@ class ExitUnknowns(Unknowns):
                 raise ValueError("There is nothing to estimate. Make each unknown an nn.Parameter.")
             self.names, self.parameters, self.matrices = list(named), list(named.values()), []
             self.start = torch.cat([one.detach().flatten().double().cpu() for one in self.parameters])
+            if not self.start.all():  # An input whose size starts at zero shows its breaks only at another.
+                with suppress(ValueError), changed(self.parameters, self.split(self.lively)):
+                    process.breaks = process.found_breaks()
             self.process = process.with_unknowns(Table(self.parameters, self.split(self.start[None])))
             self._check_jumps()
         series = [] if process.observation is None else [process.y.flatten(1).cpu()]
@@ -76,7 +81,7 @@ class ExitUnknowns(Unknowns):
         if not self.process.breaks.numel():
             return
         moves = torch.cat([self.start[None] * 0, torch.ones_like(self.start).diag()]) + 1
-        thetas = self.start + _MOVE * moves * torch.where(self.start == 0, 1, self.start)
+        thetas = self.lively * (1 + _MOVE * moves)
         kinds = some_trials(self.process, _JUMPS_TRIED)
         first, *others = (self.process.changes(kinds, self.split(theta[None]), True)[0] for theta in thetas)
         names = [name for name, one in zip(self.names, self.parameters) for _ in range(one.numel())]

@@ -173,7 +173,9 @@ class Integrated(Surface):
             self._needs_paths, self._known = True, {}
 
     def _has_corners(self, theta: Tensor, peaks: Peaks) -> bool:
-        """At a corner, narrower differences find more curvature."""
+        """At one, narrower differences find more curvature. That spoils Laplace's value, if it is in use."""
+        if not self.is_smooth:
+            return False
         closer = self._climbed(theta, peaks._replace(root=peaks.root / 2), 1)
         return bool((~((closer.value - peaks.value).abs() < _CORNER)).double().mean() > _MOST_CORNERS)
 

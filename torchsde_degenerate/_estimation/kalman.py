@@ -18,6 +18,7 @@ from .._compile.scan import Kernel, Scan
 from .._compile.state import State
 from .._conditions.gaussian import Gaussian, Noisy
 from .._proposals.model import Model
+from .._sde.calls import in_double
 from .._sde.chain import START, Chain
 from .._sde.transitions import Step
 
@@ -69,10 +70,15 @@ def filtered(model: Model, mean: Tensor, covariance: Tensor, z: Tensor) -> Filte
     term, *others = model.evidence.given(model.data).terms
     if others or type(term) is not Gaussian:
         raise ValueError("A noise_std has become zero.")
+    # Paths average over their roundings, but here those would make the likelihood rough.
+    term.potential = in_double(term.potential)
     firsts, later, applied, squared = _schedule(model.chain)
     used = np.union1d(firsts, later)
     stages = [
-        *(Kernel(_stepped, np.intersect1d(steps, used), {"step": one}) for steps, one in model.chain.kinds()),
+        *(
+            Kernel(_stepped, np.intersect1d(steps, used), {"step": in_double(one)})
+            for steps, one in model.chain.kinds()
+        ),
         Kernel(_begun, firsts),
         Kernel(_composed, later),
         Kernel(_applied, applied),

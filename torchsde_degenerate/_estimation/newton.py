@@ -21,6 +21,7 @@ Function = Callable[[Tensor], Tensor]
 FLAT = 0.01  # The least curvature that counts. Its sd spans a factor of e¹⁰.
 WIDTH = 0.25  # Of a difference, in sds. Much wider ones would see that the peak is no parabola.
 LEVEL = 0.02  # A change of the log likelihood that is none.
+ROUNDINGS = 32  # Of a parameter, that its `resolution` spans.
 FEW = 5  # Up to this many unknowns, the cross terms of a Hessian cost no more than a gradient does.
 _LEAST_CURVATURE = 6.0  # Differences are sized as if there were this much more, so they stay short in u.
 _FIRST = 0.01  # The span of a difference before any curvature is known.
@@ -129,7 +130,10 @@ class Quadratic:
         spans = torch.minimum(
             max(width, 0.02 * self.distance) * (bends + least).rsqrt(), width * least.rsqrt()
         )
-        return axes * torch.maximum(spans, 1 / (axes / self.resolution).norm(dim=1))[:, None]
+        frame = axes * torch.maximum(spans, 1 / (axes / self.resolution).norm(dim=1))[:, None]
+        # A parameter far from zero moves in whole roundings, so half of each step is a number of those.
+        counts = frame / (unit := 2 * self.resolution / ROUNDINGS)
+        return unit * (counts * (len(frame) / counts.abs().amax(0)).clamp_min(1)).round()
 
 
 def differences(

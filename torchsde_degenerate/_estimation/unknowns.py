@@ -90,8 +90,7 @@ class Unknowns:
         if self.steps is not None and model.dynamics.reads_time and not self.start.all():
             # An input in time whose size starts at zero shows its breaks only at another size.
             with suppress(ValueError):
-                theta = torch.where(self.start == 0, nudged(self.start), self.start)
-                found = self.problem_on(theta, None).chain()[0].grid.steps
+                found = self.problem_on(self.lively, None).chain()[0].grid.steps
                 self.steps = self.steps._replace(breaks=found.breaks, own_breaks=found.own_breaks)
         by_point = Table(self.parameters, self.split(self.start[None]))
         self._context = replace(model.chain.context, by_point=by_point, effects=effects, dependences={})
@@ -103,6 +102,11 @@ class Unknowns:
     @property
     def subject_names(self) -> tuple[str, ...]:
         return self.model.chain.context.subject_names
+
+    @property
+    def lively(self) -> Tensor:
+        """The start, with no zero that could switch a part of the model off."""
+        return torch.where(self.start == 0, nudged(self.start), self.start)
 
     @property
     def num_times(self) -> int:

@@ -25,7 +25,7 @@ from .._conditions.labels import columns, entries
 from .._conditions.observation import Observation, Pool, call_observe
 from .._conditions.study import code_owners
 from .._conditions.subjects import read_per_subject, tied
-from .._sde.breaks import jumps_and_cuts
+from .._sde.breaks import jumps_and_cuts, with_shifted
 from .._sde.calls import Call
 from .._sde.chain import Chain, stage_times
 from .._sde.context import Context, Probe, Table
@@ -172,12 +172,14 @@ class Process:
         def scan(some: Tensor, times: Tensor) -> Tensor:
             panel = self.first_panel(self.within(some.repeat(len(times)), values))
             when = (self.ts[0] + times).repeat_interleave(len(some))[:, None]
-            x = self.safe.double().expand(len(when), -1)
-            found = list(panel.gaps(x, times=Grouped(when.to(self.clock))))
-            if of_sde:  # A step on which time stands still.
-                stages = Grouped(when.to(self.dynamics.times).expand(-1, panel.times.values.shape[1]))
-                found += [panel.move(x, panel.length, x.new_ones(len(x), panel.size), times=stages)[0] - x]
-            columns = torch.cat([one.expand(len(x), -1) for one in found], 1)
+            stages = Grouped(when.to(self.dynamics.times).expand(-1, panel.times.values.shape[1]))
+            found = list[Tensor]()
+            for x in with_shifted(self.safe.double())[:, None].expand(-1, len(when), -1):
+                found += panel.gaps(x, times=Grouped(when.to(self.clock)))
+                if of_sde:  # A step on which time stands still.
+                    noise = x.new_ones(len(x), panel.size)
+                    found += [panel.move(x, panel.length, noise, times=stages)[0] - x]
+            columns = torch.cat([one.expand(len(when), -1) for one in found], 1)
             return columns.unflatten(0, (len(times), -1)).cpu().nan_to_num(0)
 
         points = torch.linspace(0, self.span, _CELLS + 1, dtype=torch.float64, device="cpu")
@@ -249,13 +251,16 @@ class Process:
             self._gaps(x, self.clock[:1])
         except RuntimeError:  # Its own float32 matrices refuse float64.
             self._dtype = dynamics.like.dtype
-        kinds, places = self.kinds.unique(return_inverse=True)
-        panel = self.first_panel(self.within(kinds[:1]))
+        panel = self.first_panel(self.within(self.kinds[:1]))
         panel.gaps_at(x[:, None], panel.begin)
         self.is_flat = panel.gaps.is_affine()
         drift, noise = dynamics.degrees()
         self.is_linear = self.is_flat and drift <= 1 and noise <= 0
+        self.breaks = self.found_breaks()
 
+    def found_breaks(self) -> Tensor:
+        """At the values that the user's tensors have now."""
+        dynamics, (kinds, places) = self.dynamics, self.kinds.unique(return_inverse=True)
         start = self.chain.start.within(self.within(kinds))
         chain_on = partial(Chain.on, sde=dynamics.sde, start=start, names=self.problem.names)
         steps, ends = Steps(SPLITTING, self.span / LEAST_PANELS), self.ts[-1].expand(len(kinds), 1)
@@ -265,7 +270,7 @@ class Process:
             jumps, cuts = self.changes(kinds)
             # An exit is straight within a step, so a parabola takes several, and a jump one of its own.
             breaks += [halved(cuts, 2), jumps * (1 - ROUNDING), jumps * (1 + ROUNDING)]
-        self.breaks = torch.cat(breaks, 1).sort().values[places]
+        return torch.cat(breaks, 1).sort().values[places]
 
     def _moved(self, x: Tensor, length: Tensor, noise: Tensor, times: Tensor) -> list[Tensor]:
         dynamics, drifted, diffused = self.dynamics, 0.0, 0.0

@@ -39,9 +39,7 @@ def find_breaks(
 
     `times` are the user's, sorted. `states` are a start, and some that paths come to later.
     """
-    x, generator = states[:1], torch.Generator().manual_seed(0)
-    shifts = x.new_tensor(_SHIFTS)[:, None] * (1 + x.abs()) * normal((len(_SHIFTS), x.shape[1]), x, generator)
-    states, context = torch.cat([states, x + shifts]), chain_on(Grid(times[[0, -1]])).context
+    states, context = with_shifted(states), chain_on(Grid(times[[0, -1]])).context
     if not context.by_subject.values:
         return _found(chain_on, states[None], times, panels)
     covariates = torch.cat([one.reshape(len(one), -1).double() for one in context.by_subject.values], 1)
@@ -57,6 +55,13 @@ def find_breaks(
 
         found += _found(own_chain, states.expand(len(rows), -1, -1), times, panels)
     return [found[kind] for kind in kinds.tolist()]
+
+
+def with_shifted(states: Tensor) -> Tensor:
+    """With some around the first, since a start at zero hides whatever multiplies the state."""
+    x, generator = states[:1], torch.Generator().manual_seed(0)
+    shifts = x.new_tensor(_SHIFTS)[:, None] * (1 + x.abs()) * normal((len(_SHIFTS), x.shape[1]), x, generator)
+    return torch.cat([states, x + shifts])
 
 
 def _found(

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from .._compile.facts import may_jump
 from .._compile.graph import Listing, Untraceable
 from .._compile.kernels import Spec
 from .._compile.session import may_compile, present
+from .._compile.smoothing import averaged, unrounded
 from .._compile.tracer import places, storage
 from .._compile.trees import Grouped, Leaf, flatten, rebuild
 from .context import Context, at_time
@@ -34,6 +36,8 @@ class Call:
 
     def __init__(self, context: Context, part: str, function: Function, key: Hashable, safe: Tensor) -> None:
         self.context, self.part, self.function, self.key, self.safe = context, part, function, key, safe
+        self.is_rounded = True  # Whether kernels round as torch does.
+        self.ends: tuple[int, int] | None = None  # Of a step, among its times, if switches are averaged.
 
     def __call__(
         self,
@@ -79,7 +83,10 @@ class Call:
             return True
 
     def traceable(self) -> Inlined:
-        return bound(self._traced(), self.context)
+        inlined = bound(code := self._traced(), self.context)
+        if self.ends is not None and (unknowns := code.inputs(self.context.by_point.tensors)):
+            inlined.listing = averaged(inlined.listing, tuple(unknowns), len(code.specs) - 1, self.ends)
+        return inlined if self.is_rounded else replace(inlined, listing=unrounded(inlined.listing))
 
     def _traced(self) -> Code:
         session = present()
@@ -89,8 +96,9 @@ class Call:
         return code
 
     def select(self, groups: Tensor) -> Call:
-        context = self.context.select(groups) if self.context.size > 1 else self.context
-        return Call(context, self.part, self.function, self.key, self.safe)
+        call = copy.copy(self)
+        call.context = self.context.select(groups) if self.context.size > 1 else self.context
+        return call
 
     def _code(self, x: Tensor, tables: Sequence[Any]) -> Code | None:
         if (session := present()) is None or not may_compile() or not is_guarded() or not len(x):
@@ -222,6 +230,17 @@ def for_groups(row: Any, groups: Tensor | None) -> Any:
         lambda one: one.select(groups),
         row,
     )
+
+
+def in_double(tables: Any) -> Any:
+    """A kernel's tables, whose calls keep the digits that the user's float32 would lose."""
+
+    def precise(call: Call) -> Call:
+        call = copy.copy(call)
+        call.is_rounded = False
+        return call
+
+    return _each(lambda one: one, precise, tables)
 
 
 def _each(of_leaf: Callable[[Leaf], Leaf], of_call: Callable[[Call], Call], tree: Any) -> Any:

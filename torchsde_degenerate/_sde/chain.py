@@ -35,6 +35,7 @@ from .transitions import Step, Transition
 
 START = -1  # The step that draws X_0.
 _INSIDE, _MOST_INSIDE = 1e-4, 0.01  # Of a step: how far within it its ends are, in case the SDE jumps there.
+_ENDS = 1, 3  # Their places in `stage_times`.
 _CHECKED = 256  # Paths, on which the interventions are checked.
 
 Change = Callable[..., Tensor]
@@ -147,8 +148,10 @@ class Chain:
         def call(function: Callable[..., Any], *more: Any) -> Call:
             return Call(self.context, "sde", function, (key, *more), self._safe)
 
+        coefficients = call(partial(self._coefficients, keeps), "coefficients", keeps, self.grid.subjects > 1)
+        coefficients.ends = None if self.grid.steps.are_given else _ENDS
         return Step(
-            call(partial(self._coefficients, keeps), "coefficients", keeps, self.grid.subjects > 1),
+            coefficients,
             call(self._skew, "skew") if skews else None,
             call(self._changed, "interventions", id(self.change), *self.context.by_event)
             if changes

@@ -101,6 +101,9 @@ def _sound_panels(coarse: Chain, fine: Chain, x: Tensor) -> tuple[int, Tensor]:
     stages, generator = len(SPLITTING.drift_shares), torch.Generator().manual_seed(0)
     size, levels = zeroed(x).abs().median(0).values, x.new_tensor([0.16, 0.5, 0.84])
     groups = coarse.context.blocks(None, x).repeat(2)
+    # A path leaves a stiff state, but a subject keeps its random effects. No step is exact for a random lag.
+    effects = [one.tensor for one in coarse.context.effects]
+    needed = 1 if effects and not coarse.dynamics.jumps_in(effects) else _TRUSTED
     for panel in range(coarse.dynamics.K // stages):
         moved = once = twice = x
         for k in range(panel * stages, (panel + 1) * stages):
@@ -118,8 +121,7 @@ def _sound_panels(coarse: Chain, fine: Chain, x: Tensor) -> tuple[int, Tensor]:
         # What a coordinate gains in its first panel may all be error, and still be nothing to its later size.
         allowed = allowed + _MOST_ERROR * (twice - x).abs() * (panel == 0)
         is_sound = ((once - twice).abs() <= allowed).all(1) & (moved.abs() <= coarse.largest).all(1)
-        # A path leaves a stiff state, but a subject keeps its random effects.
-        if is_sound.double().mean() < (1 if coarse.context.effects else _TRUSTED):
+        if is_sound.double().mean() < needed:
             return panel, x
         x = moved
     return coarse.dynamics.K // stages, x

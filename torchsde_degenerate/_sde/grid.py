@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from .._base.limits import check_memory
@@ -79,7 +80,9 @@ class Grid:
         acts = data[:, :0] if interventions is None else snapped(requested, interventions)
         jumps = padded(steps.own_breaks, requested)
         subjects = max(len(data), len(acts), len(jumps))
-        data, acts = data.expand(subjects, -1), _joined_to(data, acts).expand(subjects, -1)
+        # Whether a dose comes before a datum matters however close they are, so only rounding joins them.
+        is_single = any(_fits_single(one[~torch.isin(one, requested)]) for one in (data, acts))
+        data, acts = data.expand(subjects, -1), _joined_to(data, acts, is_single).expand(subjects, -1)
         self.interventions = interventions
         breaks = _joined_to(data[:1], snapped(requested, padded([steps.breaks], requested)))[0]
         breaks, jumps = breaks[breaks < requested[-1]], _joined_to(data, snapped(requested, jumps))
@@ -208,11 +211,22 @@ def _nearest(among: Tensor, times: Tensor) -> Tensor:
     return among.gather(1, index)
 
 
-def _joined_to(data: Tensor, times: Tensor) -> Tensor:
-    """`times`, moved onto those of the `data` that differ from them by rounding alone."""
+def _spacing(times: Tensor) -> Tensor:
+    """From each time to the nearest other one in its row."""
+    times = times.nan_to_num(torch.finfo(times.dtype).max).contiguous()
+    known = pad(pad(times.sort().values, (1, 0), value=-math.inf), (0, 1), value=math.inf)
+    below, above = (torch.searchsorted(known, times, right=right) for right in (False, True))
+    return torch.minimum(times - known.gather(-1, below - 1), known.gather(-1, above) - times)
+
+
+def _joined_to(data: Tensor, times: Tensor, is_single: bool = True) -> Tensor:
+    """`times`, moved onto those of the `data` that differ from them by rounding alone, in float32 or not."""
     times = times.expand(max(len(data), len(times)), -1)
     nearest, span = _nearest(data, times), data.nan_to_num(-math.inf).max() - data.nan_to_num(math.inf).min()
-    rounding = (4 * torch.finfo(torch.float32).eps * times.abs()).clamp_max(_HARMLESS * span / data.shape[1])
+    rounding = 4 * torch.finfo(torch.float32).eps * times.abs()
+    if not is_single:
+        rounding = 4 * torch.finfo(torch.float64).eps * times.abs() + _SLIVER**2 * span
+    rounding = rounding.clamp_max(_HARMLESS * span / data.shape[1]).minimum(_MOST_ROUNDING * _spacing(times))
     return torch.where((nearest - times).abs() <= rounding, nearest, times)
 
 
@@ -221,6 +235,7 @@ def snapped(ts: Tensor, times: Tensor) -> Tensor:
     times, hs = times.contiguous(), ts.diff()
     nearest = ts[torch.searchsorted((ts[1:] + ts[:-1]) / 2, times)]
     steps = hs[(torch.searchsorted(ts, times) - 1).clamp(0, len(hs) - 1)]
+    steps = steps.minimum(_spacing(times))
     single, double = (4 * torch.finfo(dtype).eps * ts.abs().max() for dtype in (torch.float32, torch.float64))
     # Round numbers fit float32 without ever having been in it, so a large move needs more evidence than that.
     was_single = _fits_single(ts) and 0 < hs.max() - hs.min() <= single

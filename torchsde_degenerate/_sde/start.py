@@ -71,6 +71,11 @@ class Start:
                 self.example = self._batch(as_states(self._sample(3), sde), 3)[:1]
         else:
             self.example = _one_state(as_states(given, sde).clone())
+            if self._is_deferred and not torch.equal(as_states(given, sde), as_states(self._given(), sde)):
+                raise ValueError(
+                    "x0() gave two different states. For a random start, return a torch distribution, or "
+                    "take the number of starts as an argument."
+                )
         if not (self.is_drawn or self._is_deferred or isinstance(self.x0, Tensor)):
             self.x0 = self.example.clone()  # For `per_subject` to name.
         if not self.example.numel():
