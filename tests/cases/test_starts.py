@@ -20,8 +20,9 @@ from torch.distributions import (
     constraints,
 )
 
+import torchsde_degenerate as td
 from tests.cases.checks import quick_fit
-from tests.helpers import TS, brownian, fit, log_normal, rng, whole
+from tests.helpers import SDE, TS, brownian, fit, log_normal, rng, whole
 from tests.paths.grid import assert_mean, assert_share, sampled
 
 AT, NOISE = [0.5, 1.0], 0.2
@@ -103,3 +104,14 @@ def test_a_far_peak_of_a_density_of_the_users_own():
 def test_a_rare_start_that_can_only_be_drawn_is_refused():
     with pytest.raises(ValueError, match="too rarely"):
         series(lambda num: 5.0 * (torch.rand(num) < 1e-5), [4.8, 4.4]).sample(generator=rng())
+
+
+def test_a_function_that_draws_one_start_is_refused():
+    with pytest.raises(ValueError, match="two different states"):
+        td.fit(
+            SDE(lambda t, x: -x, lambda t, x: torch.ones_like(x)),
+            lambda: torch.randn(1),
+            [0, 1],
+            whole,
+            y=0.0,
+        )

@@ -89,15 +89,19 @@ def test_a_bound_that_jumps(before, after):
     assert log_p(sde(lambda x: 0), 0.0, 1, where, t) == pytest.approx(expected, abs=TOLERANCE)
 
 
-def test_a_bound_that_dips_briefly():
+@pytest.mark.parametrize("is_gain", [False, True])
+def test_a_bound_that_dips_briefly(is_gain):
+    """A gain on the state has no effect at the start, which is zero."""
+
     def bound(t):
-        return 8 - 8 * math.e ** -(((t - 0.4321) / 0.004) ** 2)
+        return 8 - (8 - 0.2 * is_gain) * math.e ** -(((t - 0.4321) / 0.004) ** 2)
 
     random, h = np.random.default_rng(0), 2e-5
     x = 0.43**0.5 * random.standard_normal(20_000)
     for t in 0.43 + h * np.arange(200):
         x = (x := x + h**0.5 * random.standard_normal(len(x)))[x < bound(t)]
-    found = log_p(sde(lambda x: 0), 0.0, 1, {"up": lambda x, t: x - bound(t)}, [1.0], [None])
+    where = (lambda x, t: x / bound(t) - 1) if is_gain else (lambda x, t: x - bound(t))
+    found = log_p(sde(lambda x: 0), 0.0, 1, {"up": where}, [1.0], [None])
     assert found == pytest.approx(np.log(len(x) / 20_000), abs=0.04)
 
 

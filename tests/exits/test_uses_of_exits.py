@@ -14,6 +14,9 @@ import torchsde_degenerate as td
 from benchmarks.exit_answers import wald, wiener
 from benchmarks.random_problems.peaks import climb
 from tests.helpers import SDE, Linear, brownian, rng
+from torchsde_degenerate._compile.session import session
+from torchsde_degenerate._estimation.exits import ExitUnknowns
+from torchsde_degenerate._training.setup import Problem
 
 UP = {"up": lambda x: x[:, 0] - 1}
 QUIET = {"seed": 0, "progress": False}
@@ -164,6 +167,15 @@ def test_the_time_of_a_jump_is_not_estimated():
     sde.onset, sde.f = onset, lambda t, x: sde.v * (t > onset) + 0 * x
     with pytest.raises(ValueError, match="onset sets the time of a jump"):
         td.estimate(sde, 0.0, [0, 9], exits=td.Exits(UP, walds(9)))
+
+
+def test_a_brief_input_whose_size_starts_at_zero_gets_its_steps():
+    size, sde = parameter(0.0), Drifting()
+    sde.size, sde.f = size, lambda t, x: sde.v + size * (-(((t - 0.1) / 0.002) ** 2)).exp() + 0 * x
+    problem = Problem(sde, 0.0, [0, 9], None, method=None)
+    with torch.no_grad(), session():
+        breaks = ExitUnknowns(problem, td.Exits(UP, walds(9))).process.breaks
+    assert ((breaks - 0.1).abs() < 0.01).sum(1).min() >= 3
 
 
 def test_the_seed_of_fit_serves_the_calls():

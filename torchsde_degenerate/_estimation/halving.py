@@ -31,6 +31,7 @@ _MOST_HALVINGS = 6
 _TRIED_DRAWS, _OFFSETS = 96, [half / 2 for half in range(-8, 9)]  # And points on a line, in posterior sds.
 _REMAINDER = 1.5  # A grid's error over what one halving changes: 4/3 at second order, and 2 at first.
 _SHORT = 4  # Tolerances. A halving that changes more leaves an error of over one, even at second order.
+_WIDTH = 0.05  # The change of a standard error, as a share of it, from which the steps are halved again.
 _ROUGHLY = 0.2  # In sds: how well a peak is placed at which the steps are first chosen.
 _UNRESOLVED = 10.0  # Tolerances: the least error that is put down to steps which pass over a feature.
 UNSOUND = 0.3  # In standard errors: an error from the steps at which the search has not converged.
@@ -62,7 +63,10 @@ def on_fine_steps(
         return found
     rungs, model = [_measured(found)], objective.surface.model
     with model.running():
-        fastest = fastest_rate(model, model.data)
+        fastest, has_jumps = (
+            fastest_rate(model, model.data),
+            model.dynamics.jumps_in(objective.unknowns.parameters),
+        )
     for _ in range(_MOST_HALVINGS):
         coarse, summit, grid = found, found.summit, objective.grid
         assert summit is not None
@@ -76,11 +80,20 @@ def on_fine_steps(
         errors, rates = _errors(objective, local := found.summit.local, rungs, fastest)
         if _is_unresolved(objective):
             errors = errors.clamp_min(_UNRESOLVED)
+        is_as_wide = (
+            is_thrifty or not has_jumps or _is_as_wide(coarse, found, summit.local.sd_error + local.sd_error)
+        )
         if is_thrifty and (errors * rates).max() <= 1:
             found, errors, objective.grid = coarse, errors * rates, grid
-        if errors.max() <= 1 or not objective.may_halve:
+        if errors.max() <= 1 and is_as_wide or not objective.may_halve:
             break
     return judged(objective, found, errors + _beside_jumps(objective, local))
+
+
+def _is_as_wide(coarse: Findings, fine: Findings, noise: float) -> bool:
+    """Whether the standard errors agree. That of an onset settles later than its estimate."""
+    changes = zeroed((fine.covariance.diagonal() / coarse.covariance.diagonal()).log() / 2)
+    return bool(changes.abs().max() < _WIDTH + 2 * noise)
 
 
 def _is_unresolved(objective: Objective) -> bool:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .._base.inputs import check_count, check_positive
+from .._base.naming import named_tensors
 from .._base.random import make_generator, uniform
 from .._bridge import Bridge, nodes_at
 from .._compile.session import session
@@ -94,7 +95,8 @@ class ExitBridge(Bridge):
         process = self._for(exits, y, at, per_subject)
         with process.running():
             values = settled(process, generator or self._generator, self._max_seconds).values
-        return _NoGradient.apply(values.to(process.dynamics.like), torch.zeros((), requires_grad=True))
+        is_learned = any(one.requires_grad for _, one in named_tensors(process.owners))
+        return _NoGradient.apply(values.to(process.dynamics.like), torch.zeros((), requires_grad=is_learned))
 
     @session()
     def sample(  # type: ignore[override]
