@@ -27,7 +27,7 @@ from .planning import Planner
 from .product import Product
 from .relations import Relation, find_relation
 from .route import Route
-from .term import Goal, Site
+from .term import Goal, Site, Term
 from .tilt import Tilt
 from .window import Shape, Target, Window
 
@@ -49,6 +49,11 @@ class Given(Product):
         """That of the last states, if it can be far from Gaussian and no landing takes the last step."""
         sharp = (term.log_potential for term in self.terms if isinstance(term, Event | Likelihood))
         return None if self.landings else next(sharp, None)
+
+    @property
+    def gaussian(self) -> Term | None:
+        """The one term, if every datum has Gaussian noise."""
+        return self.terms[0] if len(self.terms) == 1 and type(self.terms[0]) is Gaussian else None
 
     def sites(self) -> list[Site]:
         return [site for term in self.terms for site in term.sites()]

@@ -16,7 +16,7 @@ from torch import Tensor
 from .._base.linalg import for_rows, identity_like, symmetric
 from .._compile.scan import Kernel, Scan
 from .._compile.state import State
-from .._conditions.gaussian import Gaussian, Noisy
+from .._conditions.gaussian import Noisy
 from .._proposals.model import Model
 from .._sde.calls import in_double
 from .._sde.chain import START, Chain
@@ -32,12 +32,11 @@ def is_gaussian(model: Model, effects: Sequence[Tensor]) -> bool:
         drift, noise = dynamics.degrees([0, *dynamics.code.inputs(effects)])
         if drift > 1 or noise > 0 or dynamics.code.can_fail or len(evidence.alike(model.data)) > 1:
             return False
-        terms = evidence.given(model.data).terms
-        if len(terms) != 1 or type(terms[0]) is not Gaussian or not chain.start.is_gaussian(effects):
+        if (term := evidence.given(model.data).gaussian) is None or not chain.start.is_gaussian(effects):
             return False
         for steps, _ in chain.kinds():  # The trial paths may not have come to an intervention.
             chain.at(int(steps[0]), evidence.observed.pool.states[:1].double())
-        calls = terms[0].potential.reading.observe, *(step.change for _, step in chain.kinds())
+        calls = term.potential.reading.observe, *(step.change for _, step in chain.kinds())
         return all(one.is_affine(effects) for one in calls if one is not None)
 
 
@@ -67,8 +66,7 @@ class _Map(NamedTuple):
 
 def filtered(model: Model, mean: Tensor, covariance: Tensor, z: Tensor) -> Filtered:
     """From that law of the start in each lane. `z` has the random effects that are not a part of it."""
-    term, *others = model.evidence.given(model.data).terms
-    if others or type(term) is not Gaussian:
+    if (term := model.evidence.given(model.data).gaussian) is None:
         raise ValueError("A noise_std has become zero.")
     # Paths average over their roundings, but here those would make the likelihood rough.
     term.potential = in_double(term.potential)

@@ -54,14 +54,17 @@ def _halve(objective: Objective, peak: Quadratic, sides: list[_Side]) -> list[_S
         sides = [side for side in sides if not side.is_open]
         if not sides or not objective.is_smooth or not objective.may_halve:
             return []
-        grid, points = objective.grid, torch.stack([peak.u, *(side.points[-1][2].u for side in sides)])
+        grid, points = objective.grid, torch.stack([one[2].u for side in sides for one in side.points])
         coarse = objective.approximate(points)[:, 0]
         objective.halve()
-        changes = objective.approximate(points)[:, 0] - coarse
-        sides = [side for side, one in zip(sides, changes[1:] - changes[0]) if abs(one) > _CLOSE * side.goal]
-        objective.grid = objective.grid if sides else grid
-        for side in sides:
-            side.points = [one for one in side.points if one[1] < side.goal / 2]
+        changes = (objective.approximate(points)[:, 0] - coarse).split([len(side.points) for side in sides])
+        # Steps that are nearly unstable also give false values short of the end, and past it none at all.
+        rests = [((own - own[0]).abs() <= _CLOSE * side.goal).tolist() for side, own in zip(sides, changes)]
+        moved = [(side, own) for side, own in zip(sides, rests) if not own[-1]]
+        sides, objective.grid = [side for side, _ in moved], objective.grid if moved else grid
+        for side, own in moved:
+            kept = [one for one, rests in zip(side.points[1:], own[1:]) if rests and one[1] < side.goal / 2]
+            side.points = [side.points[0], *kept]
             if remaining:
                 side.trace()
     return sides
