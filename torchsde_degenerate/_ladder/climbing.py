@@ -41,6 +41,7 @@ _MOST_IF_NOISE_JUMPS = 2**10  # Each halving then gains little.
 _MOST_PASSED = 1.0  # Unresolved steps of a path on the last rung, from which there is no answer.
 _UNCONFIRMED = 3.0  # Tolerances. So large an error is reported, even if it may be the paths' own noise.
 _RECALLED = 6  # Rungs, where σ jumps.
+_LENIENCE = 2.0  # Towards a shift there, since half of it takes four times the steps.
 _MOST_THINNING = 4
 _POOR = 10.0  # The relative variance of a path's weight, from which a rung's proposal is improved.
 _IF_COMPILED = 8  # Times as many steps are allowed, if no network runs at each step.
@@ -194,11 +195,10 @@ class Ladder:
         """How far the last rung's moments may be from the SDE's, in sds."""
         if self._fastest >= 2:
             return self._rungs[-1].shift_from(self._rungs[-2])
-        # Each halving gains so little that chance hides it, so earlier ones count too.
-        pairs = enumerate(itertools.pairwise(self._rungs[::-1][:_RECALLED]))
-        return max(fine.shift_from(coarse) / self._fastest**j for j, (fine, coarse) in pairs) / (
-            self._fastest - 1
-        )
+        # Each halving gains so little that chance hides it, but the gains of several add up.
+        fine, *earlier = self._rungs[::-1][:_RECALLED]
+        shifts = [fine.shift_from(one) / (self._fastest**j - 1) for j, one in enumerate(earlier, 1)]
+        return max(shifts) / _LENIENCE
 
     def _drew_more(self, wanted: Tensor) -> bool:
         """Bring the last two rungs towards those standard errors, if the work allows."""
