@@ -41,7 +41,6 @@ _MOST_IF_NOISE_JUMPS = 2**10  # Each halving then gains little.
 _MOST_PASSED = 1.0  # Unresolved steps of a path on the last rung, from which there is no answer.
 _UNCONFIRMED = 3.0  # Tolerances. So large an error is reported, even if it may be the paths' own noise.
 _RECALLED = 6  # Rungs, where σ jumps.
-_LENIENCE = 2.0  # Towards a shift there, since half of it takes four times the steps.
 _MOST_THINNING = 4
 _POOR = 10.0  # The relative variance of a path's weight, from which a rung's proposal is improved.
 _IF_COMPILED = 8  # Times as many steps are allowed, if no network runs at each step.
@@ -197,8 +196,7 @@ class Ladder:
             return self._rungs[-1].shift_from(self._rungs[-2])
         # Each halving gains so little that chance hides it, but the gains of several add up.
         fine, *earlier = self._rungs[::-1][:_RECALLED]
-        shifts = [fine.shift_from(one) / (self._fastest**j - 1) for j, one in enumerate(earlier, 1)]
-        return max(shifts) / _LENIENCE
+        return max(fine.shift_from(one) / (self._fastest**j - 1) for j, one in enumerate(earlier, 1))
 
     def _drew_more(self, wanted: Tensor) -> bool:
         """Bring the last two rungs towards those standard errors, if the work allows."""
