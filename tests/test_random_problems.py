@@ -43,6 +43,8 @@ SEEDS = {
 HARD = {
     "a thin well, and a thin layer of little noise": ("features", None, [1, 3]),
     "a noise that jumps, so that each halving moves a mean a little": ("features", None, [800020, 920003]),
+    "a frequency whose peak a wrong phase hides": ("estimate", None, [920025]),
+    "a mode with the other sign and the opposite phase": ("posterior", None, [920006]),
     "a rare mode that only one grid finds": ("modes", None, [800005]),
     "a grid_error that is mostly the paths' own noise": ("series", None, [800011]),
     "weights that creep, in a filter": ("filter", None, [9, 700012]),

@@ -18,6 +18,7 @@ REACH = 1.6  # In u, about a factor of five: how far from the start and from a p
 _FAR = 12.8  # The same for a coordinate of so little curvature that it may be on a plateau.
 _IDLE = 1e-6  # A curvature that shows no effect at all, so that nothing gives a scale to the first rung.
 _LEAST_POINTS, MOST_POINTS = 32, 4096  # Of a scan along one coordinate.
+_DEEP = 5.0  # In log likelihood, under the lower rim of a valley.
 _MOST_IMAGES = 128  # Of each kind and size.
 
 
@@ -82,6 +83,13 @@ def summits(values: Tensor) -> Tensor:
     """Which of a sequence are higher than the one before, and no lower than the next."""
     padded = torch.nn.functional.pad(values, (1, 1), value=-math.inf)
     return (values > padded[:-2]) & (values >= padded[2:])
+
+
+def trough(places: Tensor, values: Tensor, centre: float) -> Tensor | None:
+    """`(1,)`: the lowest place of the nearest deep valley of a scan, if it has one."""
+    rims = torch.minimum(values.cummax(0).values, values.flip(0).cummax(0).values.flip(0))
+    found = places[summits(-values) & (rims - values > _DEEP) & values.isfinite()]
+    return found[(found - centre).abs().argmin()][None] if len(found) else None
 
 
 def images(u: Tensor, coordinates: Coordinates) -> Tensor:

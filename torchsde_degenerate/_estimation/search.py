@@ -6,6 +6,7 @@ points. It climbs from those that a valley parts from all known peaks (the hill-
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,7 +22,7 @@ from .._sde.grid import Steps
 from .mixture import sobol
 from .newton import FEW, Quadratic, Undefined, ascend, jackknife, quadratic
 from .objective import Objective
-from .scans import REACH, along, fine_scan, images, ladder, summits
+from .scans import REACH, along, fine_scan, images, ladder, summits, trough
 
 RELEVANT = 10.0  # A peak this far below the best, in log mass, holds none of the posterior.
 _NEAR = 0.3  # In sds: where a climb ends,
@@ -312,19 +313,24 @@ class Search:
         scores, *heights = self._values(torch.cat([others, *lines])).split([len(others), *map(len, lines)])
         # Most scattered points are on the flanks of known peaks, and the lower ones are not worth a test.
         best = scores.argsort(descending=True)[: num // 2]
-        points, values = [others[best]], [scores[best]]
+        points, values, scans = [others[best]], [scores[best]], []
         for i, (rungs, height) in enumerate(zip(ladders, heights)):
             finer, suffices = fine_scan(local, i, rungs, height, (float(low[i]), float(high[i])), objective)
             if not suffices:
                 label = objective.unknowns.labels()[int(self.coordinates.slopes(u)[:, i].abs().argmax())]
                 self.doubt = f"there are too many narrow peaks along {label} to try them all"
             places, order = torch.cat([rungs, finer]).sort()
-            height = torch.cat([height, self._values(along(u, i, finer))])[order]
-            is_summit = summits(height) & (places != u[i])
-            best = height[is_summit].argsort(descending=True)[
-                : 2 * (_FRUITLESS if objective.prior is None else _MOST_MODES)
-            ]
-            points.append(along(u, i, places[is_summit][best]))
+            scans.append((u, i, places, torch.cat([height, self._values(along(u, i, finer))])[order]))
+        # A phase that is half a period off hides the peaks along a frequency, and those of the other sign.
+        for (_, j, places, height), (_, i, line, _) in itertools.permutations(scans, 2):
+            if (place := trough(places, height, float(u[j]))) is not None:
+                opposite = along(u, j, place)[0]
+                scans.append((opposite, i, line, self._values(along(opposite, i, line))))
+        most = 2 * (_FRUITLESS if objective.prior is None else _MOST_MODES)
+        for centre, i, places, height in scans:
+            is_summit = summits(height) & ((places != u[i]) | (centre is not u))
+            best = height[is_summit].argsort(descending=True)[:most]
+            points.append(along(centre, i, places[is_summit][best]))
             values.append(height[is_summit][best])
         ordered, order = torch.cat(values).sort(descending=True, stable=True)
         return torch.cat(points)[order][ordered > -math.inf], ordered[ordered > -math.inf]
