@@ -38,6 +38,7 @@ _COLD_WORK = 500  # Up to this, a point is judged by a filter of its own and not
 _ON_THE_WAY = (1 / 3, 2 / 3)  # Where a valley is looked for.
 _MOST_LOOKS, _MOST_MODES = 8, 32  # Peaks that are looked from, and that a posterior may have.
 _FRUITLESS = 3  # Climbs from one look that find nothing of note, after which lower points are left.
+_RUGGED = 5  # Times as many, among many peaks.
 _NOTICEABLE, _DECADES = 0.3, 12  # The change of the objective that sets a scale, and how far that is sought.
 _NUDGE, _NEAR_ZERO = 0.1, 0.01  # In u, and as a share of u: where a sign is tried.
 _ROUNDING = 1e-6  # Relative, of a log likelihood.
@@ -261,6 +262,12 @@ class Search:
         )
         return peak
 
+    @property
+    def _patience(self) -> int:
+        """For fruitless climbs. Several peaks that are nearly as high show that there may be many."""
+        gaps = [self.peaks[0].value - peak.value for peak in self.peaks]
+        return _FRUITLESS * (_RUGGED if sum(self._tie() < gap < RELEVANT for gap in gaps) > 1 else 1)
+
     def _tie(self) -> float:
         return _NEAR**2 + 3 * float(jackknife(self.peaks[0].local.value))
 
@@ -272,11 +279,11 @@ class Search:
             self._find_scales(self.coordinates.theta(peak.local.u))
         points, values = self._candidates(peak, self._start)
         fruitless = 0.0
-        while len(points) and fruitless < _FRUITLESS:
+        while len(points) and fruitless < self._patience:
             objective.surface.restore(peak.anchors)
             is_apart = self._is_apart(points, values)
             points, values = points[is_apart], values[is_apart]
-            while len(points) and fruitless < _FRUITLESS:
+            while len(points) and fruitless < self._patience:
                 if len(self.leading()) >= _MOST_MODES:
                     if values[0] > self.peaks[0].value - RELEVANT / 3:
                         self.doubt = f"there are over {_MOST_MODES} peaks of about the same height"
