@@ -6,7 +6,6 @@ only shortens steps. One control serves all the rungs: it is carried from each t
 
 from __future__ import annotations
 
-import itertools
 import math
 import warnings
 from collections.abc import Callable
