@@ -22,7 +22,7 @@ def misses(q, skew):
         u = design(q, generator := rng(seed))
         values = u @ truth - 2 * u.square().sum(1) + skew * u[:, 0] ** 3
         runs = values[:, None, None] + 0.1 * torch.randn(len(u), REPLICATES, 1, generator=generator)
-        surface = response([Batch(u, with_jackknife(runs), 100)], [], 0 * u[0], torch.eye(q).double())
+        surface = response([Batch.of(u, u, with_jackknife(runs), 100)], [], 0 * u[0], torch.eye(q).double())
         found.append(slopes(surface.function, q)[:, 0] - truth)
         errors.append(jackknife(slopes(surface.doubt, q).T))
     return torch.stack(found) / 2, torch.stack(errors) / 2

@@ -36,7 +36,7 @@ def needed(objective: Objective, noise: float, points: int, kept: float = 0) -> 
 
     Where rounds are pooled, the noise is that of so many `kept` paths.
     """
-    count, work = objective.count, points * REPLICATES * objective.work
+    count, work = objective.count, points * REPLICATES * objective.path_work
     most = max(2 * objective.first_count, min(_MOST_PATHS, int(_MOST_WORK / work)))
     for share, goal in _GOALS:
         if noise <= goal or count >= most:
@@ -66,7 +66,7 @@ def log_likelihood(objective: Objective, theta: Tensor, allowed: float | None = 
     surface, count = objective.surface, max(objective.count, 2 * objective.first_count)
     share = _DEAR * (5 if surface.model.dynamics.is_compiled else 1)
     most, allowed = (
-        int(share * _MOST_WORK / (REPLICATES * objective.work)),
+        int(share * _MOST_WORK / (REPLICATES * objective.path_work)),
         allowed or allowed_error(objective),
     )
 

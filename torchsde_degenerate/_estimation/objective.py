@@ -26,6 +26,7 @@ from .unknowns import Unknowns
 REPLICATES = 8  # Independent runs, whose spread gives the Monte Carlo error.
 _FIRST_PATHS = 24  # In each.
 _MOST_STEPS, _MOST_WORK = 2**13, 2**21  # Of a grid that is chosen, and of a path for every subject on it.
+_ENDS = 12  # Steps, that cost as much as a path's start and its landing.
 _STIFFNESS = 100.0  # The curvature that stands in for the likelihood's along a coordinate that is held.
 
 
@@ -103,6 +104,12 @@ class Objective:
         model = self.surface.model
         return len(model.data) * model.evidence.nodes[-1] * model.dynamics.n + 1
 
+    @property
+    def path_work(self) -> int:
+        """With what it takes to start and end each path, which is most of a short interval's cost."""
+        model = self.surface.model
+        return self.work + _ENDS * len(model.data) * model.dynamics.n
+
     def log_prior(self, u: Tensor) -> Tensor:
         return u.new_zeros(len(u)) if self.prior is None else self.prior.log_factors(u).sum(1)
 
@@ -121,7 +128,7 @@ class Objective:
         def values(thetas: Tensor) -> Tensor:
             thetas, rows = thetas.unique(dim=0, return_inverse=True)  # Some differ only in what is held.
             runs = self.surface.simulate(thetas, count or self.count, REPLICATES, seed, coupling)[rows]
-            self.spent += len(thetas) * (count or self.count) * REPLICATES * self.work
+            self.spent += len(thetas) * (count or self.count) * REPLICATES * self.path_work
             self.spread, self.variances = runs.std(1).amax(1).nan_to_num(math.inf), runs[0].var(0)
             return with_jackknife(runs)
 

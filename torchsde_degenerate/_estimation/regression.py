@@ -19,6 +19,7 @@ _CENTRAL, _FURTHEST, _POOLED = 0.4, 0.8, 1.2
 _BENT = 3.0  # The size at the radius of the terms that no quadratic has, from which the radius shrinks.
 _RESCALED = 0.5  # In log: a change of the sds after which the points are laid out again.
 _NARROW = 1 / 16  # Of the radius, for differences of a surface.
+_DESIGNS = 4  # That are pooled, which is enough points for the higher terms.
 _MOST_ROUNDS, _MOST_STEPS = 24, 12
 
 
@@ -35,14 +36,14 @@ def regressed(
     radius, batches, adapted = _RADIUS, list[Batch](), local
     for _ in range(_MOST_ROUNDS):
         centre, frame = local.u, _frame(local, radius)
-        u = centre + design(len(centre), objective.generator) @ frame
+        u = centre + (z := design(len(centre), objective.generator)) @ frame
         values = objective.simulated(u, are_near=False)
         if not (is_defined := values.isfinite().all(1)).all():
             if radius <= _LEAST_RADIUS:
                 raise Undefined(bool(is_defined[0]))
             radius /= 2
             continue
-        batches.append(Batch(u, values, objective.count))
+        batches.append(Batch.of(u, z, values, objective.count))
         objective.spread = objective.spread.median()[None]
         if (spread := float(objective.spread) / SOUND) > 1 and (
             count := needed(objective, 2 * spread, len(u))
@@ -58,7 +59,7 @@ def regressed(
         inverse, kept = frame.inverse(), sum(one.paths * len(one.u) for one in near) / len(u)
         changes = (_frame(local, radius) @ inverse).norm(dim=1).log()
         # A jackknife of few replicates can look small by chance, and sees nothing of the higher terms.
-        excess = max(
+        own, whole = (
             noise(objective, one, precision) for one in (local, differences(doubt, local, frame * _NARROW, 2))
         )
         is_central = ((local.u - centre) @ inverse).norm() < _CENTRAL and local.distance < 8 * PRECISION
@@ -69,10 +70,10 @@ def regressed(
                 objective.adapt()
         elif amplitude > _BENT and radius > _LEAST_RADIUS:
             radius /= 1.5
-        elif count := needed(objective, excess, len(u), kept):
-            add_paths(objective, max(count, objective.count // 2))
-        else:
+        elif not (count := needed(objective, max(own, whole), len(u), kept)):
             return local, True, batches
+        elif whole < 2 * own or len(near) >= _DESIGNS:  # Or else the higher terms call for more points.
+            add_paths(objective, max(count, objective.count // 2))
     return local, False, batches
 
 
@@ -83,9 +84,7 @@ def _frame(local: Quadratic, radius: float) -> Tensor:
 
 def _within(batches: Sequence[Batch], centre: Tensor, frame: Tensor) -> list[Batch]:
     rows = [((one.u - centre) @ frame.inverse()).norm(dim=1) < 1 for one in batches]
-    return [
-        Batch(u[own], values[own], count) for (u, values, count), own in zip(batches, rows) if own.sum() > 2
-    ]
+    return [one.select(own) for one, own in zip(batches, rows) if own.sum() > 2]
 
 
 def _peak_within(function: Function, near: Quadratic, frame: Tensor) -> Quadratic:

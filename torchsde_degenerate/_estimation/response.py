@@ -28,16 +28,28 @@ class Batch(NamedTuple):
     u: Tensor
     values: Tensor
     paths: int  # In each replicate.
+    covariance: Tensor  # Of the values.
 
-    @property
-    def covariance(self) -> Tensor:
-        """Of the values: an error that all share, and each one's own, which may look small by chance."""
-        shared = self.values.median(0).values
-        own = jackknife((self.values - shared).T).square()
+    @classmethod
+    def of(cls, u: Tensor, z: Tensor, values: Tensor, paths: int) -> Batch:
+        """`z` are the points in the design's own coordinates.
+
+        Shared random numbers give an error that is partly smooth: it tilts and bends the whole surface. The
+        rest is each point's own, and may look small by chance.
+        """
+        terms, errors = _quadratic_terms(z), values - values[:, :1]
+        projection = torch.linalg.pinv(terms)
+        coefficients = projection @ errors
+        own = jackknife((errors - terms @ coefficients).T).square() / (1 - terms.shape[1] / len(z))
         usual = own.quantile(0.6)
+        own = own.clamp_min(usual) + _ROUNDING**2
+        smooth = (jackknife(coefficients.T).square() - projection.square() @ own).clamp_min(0)
         # The log of one replicate is too low by half its variance. Under a heavy tail their mean is too.
-        bias = usual * (len(shared) - 1) / 2
-        return (own.clamp_min(usual) + _ROUNDING**2).diag() + jackknife(shared).square() + bias.square()
+        bias = usual * (values.shape[1] - 1) / 2
+        return cls(u, values, paths, own.diag() + terms * smooth @ terms.T + bias.square())
+
+    def select(self, rows: Tensor) -> Batch:
+        return Batch(self.u[rows], self.values[rows], self.paths, self.covariance[rows][:, rows])
 
 
 class Response(NamedTuple):
