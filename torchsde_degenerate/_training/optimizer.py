@@ -43,7 +43,7 @@ class _Rotated:
 def _eigenvectors(moment: Tensor) -> Tensor:
     """The scaling and the ridge keep `eigh` converging, also where there has been no gradient."""
     scaled = (moment / moment.trace()).nan_to_num(0, 0, 0)
-    return torch.linalg.eigh(scaled + 1e-6 * identity_like(moment)).eigenvectors
+    return torch.linalg.eigh((scaled + 1e-6 * identity_like(moment)).double()).eigenvectors.to(moment)
 
 
 class Optimizer:

@@ -41,7 +41,7 @@ def try_paths(chain: Chain, generator: torch.Generator, last_node: int | None = 
     if last_node is not None:
         steps = min(max(last_node, _SERIES_STEPS[0]), _SERIES_STEPS[1], steps)
     values = (steps + 1) * (2 * dynamics.n + 2 * dynamics.d)
-    num = max(16, min(_SERIES_PATHS if is_series else _PATHS, paths_within_budget(values)))
+    num = max(8, min(_SERIES_PATHS if is_series else _PATHS, paths_within_budget(values)))
     check_memory((num, values), torch.float64, f"The {num} trial paths of fit", "Use a coarser grid")
     hs = dynamics.clock.diff()[:steps]
     noise = [
