@@ -8,7 +8,7 @@ import time
 import torch
 
 import torchsde_degenerate as td
-from benchmarks.problems import EARLY_REST, PROBLEMS
+from problems.endpoints import EARLY_REST, PROBLEMS
 
 SAMPLES = 20_000
 

@@ -11,7 +11,7 @@ from torch.distributions import LogNormal
 import torchsde_degenerate as td
 from benchmarks import baseline
 from benchmarks.report import clock, header, rng, row
-from benchmarks.series_problems import MAXIMA, POSTERIORS, Neuron, with_unknowns
+from problems.series import MAXIMA, POSTERIORS, Neuron, with_unknowns
 
 FACTORS = [(3, 1 / 3, 3), (1 / 3, 3, 1 / 3), (3, 3, 1 / 3)]  # By which each start is off.
 NEURON = {"scale": 0.1, "slope": 1.5, "offset": 0.8, "current": 0.0, "sigma": 0.3}

@@ -15,12 +15,12 @@ from torch.distributions import LogNormal
 
 import torchsde_degenerate as td
 from benchmarks import baseline
-from benchmarks.estimation_problems import STUDIES
-from benchmarks.field_studies import FIELDS
-from benchmarks.random_problems import generate, judge
 from benchmarks.release import within
 from benchmarks.report import clock, header, row
-from benchmarks.series_problems import MAXIMA, POSTERIORS, with_unknowns
+from problems.estimates import STUDIES
+from problems.field_studies import FIELDS
+from problems.generated import generate, judge
+from problems.series import MAXIMA, POSTERIORS, with_unknowns
 
 # Every parameter is about three times too large or too small.
 STARTS = {

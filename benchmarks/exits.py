@@ -9,9 +9,9 @@ from scipy import optimize
 
 import torchsde_degenerate as td
 from benchmarks import report
-from benchmarks.exit_answers import wiener
-from benchmarks.random_problems.peaks import climb
 from examples.decisions import TS, Decision, simulated
+from problems.exit_times import wiener
+from problems.generated.peaks import climb
 
 COHERENCE = 0.128
 RANGES = {"gain": (0, 20), "bound": (0.3, 3), "collapse": (0, 3), "delay": (0, 0.4)}

@@ -9,7 +9,7 @@ from scipy import stats
 
 import torchsde_degenerate as td
 from benchmarks.report import clock, header, rng, row
-from benchmarks.series_problems import DoubleWell, Level
+from problems.series import DoubleWell, Level
 
 _LAGS = 12
 

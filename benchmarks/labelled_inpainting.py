@@ -5,10 +5,10 @@ import argparse
 import torch
 
 import torchsde_degenerate as td
-from benchmarks.inpainting import scores
 from benchmarks.report import header, rng, row
 from examples import fashion
 from integrations.labelled_inpainting import random_boxes
+from problems.completion import scores
 
 IMAGES, SAMPLES = 128, 4
 RIDGE = 1e-3

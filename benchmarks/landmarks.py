@@ -5,7 +5,7 @@ import warnings
 
 import torchsde_degenerate as td
 from benchmarks import report
-from benchmarks.path_problems import landmarks
+from problems.paths import landmarks
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -6,8 +6,8 @@ import time
 import torch
 
 from benchmarks.report import clock, header, row
-from benchmarks.variational import Posterior, interpolated
 from integrations import neural_likelihood as neural
+from integrations.variational import Posterior, interpolated
 
 SAMPLES = 64
 SEEN, IMPUTED, FORECAST = [0, 1, 3, 5, 6, 8], [2, 4, 7], [9, 10, 11]  # Of a held-out series' 12 data.

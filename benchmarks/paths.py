@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import torchsde_degenerate as td
 from benchmarks import report
-from benchmarks.path_problems import PATHS
 from benchmarks.splitting import split
+from problems.paths import PATHS
 
 PRECISION = 0.02  # The relative standard error of the probability that both methods are timed to.
 REPEATS = 20

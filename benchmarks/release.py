@@ -14,11 +14,11 @@ import numpy as np
 import torch
 
 import torchsde_degenerate as td
-from benchmarks.path_problems import PATHS
-from benchmarks.problems import PROBLEMS
-from benchmarks.random_problems import generate
 from benchmarks.report import clock, header, rng, row
-from benchmarks.series_problems import SERIES
+from problems.endpoints import PROBLEMS
+from problems.generated import generate
+from problems.paths import PATHS
+from problems.series import SERIES
 
 GROUPS = {
     "series": [name for name in SERIES if name != "lorenz96"],

@@ -1,49 +1,19 @@
 """CRPS and spread of restored CIFAR-10 images, beside DDNM, DiffPIR and DPS on the same frozen model."""
 
 import argparse
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
-from torch.nn.functional import avg_pool1d, conv1d, pad
 
 import torchsde_degenerate as td
-from benchmarks.inpainting import scores
 from benchmarks.report import clock, header, rng, row
 from examples import steering
+from problems.completion import scores
+from problems.restoration import TASKS, separable
 
 STEPS = 20
 ETA = 0.85  # DDNM's own.
 # DDNM ignores patterns that a blur weakens more than this, or it would amplify their noise.
 LEAST_GAIN = 0.05
-
-
-class Task(NamedTuple):
-    """An operator that acts on channels and on each side by a matrix, or else by a mask."""
-
-    channels: Tensor = torch.eye(3)
-    side: Tensor = torch.eye(32)
-    visible: Tensor = torch.tensor(1.0)
-    noise_std: float = 0.0
-
-    def __call__(self, images):
-        return self.visible * separable(self.channels, self.side, images)
-
-    def adjoint(self, y):
-        return separable(self.channels.T, self.side.T, self.visible * y)
-
-
-def separable(channels, side, x):
-    return torch.einsum("dc,nchw->ndhw", channels, side @ x @ side.T)
-
-
-PIXELS, BELL = torch.eye(32)[:, None], (-(torch.arange(-4, 5) / 1.5).square() / 2).softmax(0)
-TASKS = {
-    "Hole": Task(visible=pad(torch.zeros(16, 16), (8,) * 4, value=1)),
-    "Super-resolution": Task(side=avg_pool1d(PIXELS, 4)[:, 0].T),
-    "Deblurring": Task(side=conv1d(pad(PIXELS, (4, 4), "reflect"), BELL[None, None])[:, 0].T, noise_std=0.02),
-    "Colourising": Task(channels=torch.full((1, 3), 1 / 3)),
-}
 
 
 @torch.no_grad()

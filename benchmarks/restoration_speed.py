@@ -10,7 +10,7 @@ from torch.nn.functional import avg_pool2d, conv2d, pad
 
 import torchsde_degenerate as td
 from benchmarks.report import clock, header, rng, row
-from benchmarks.restoration import BELL
+from problems.restoration import BELL
 from torchsde_degenerate._diffusers.spectrum import Cosines, power_spectrum
 
 

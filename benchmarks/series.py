@@ -13,9 +13,9 @@ import torch
 
 import torchsde_degenerate as td
 from benchmarks import baseline, report
-from benchmarks.path_problems import Drifting
-from benchmarks.problems import whole
-from benchmarks.series_problems import SERIES
+from problems.endpoints import whole
+from problems.paths import Drifting
+from problems.series import SERIES
 
 NUM_PATHS = 1000
 PRECISION = 0.02  # The sd of log p that both methods are timed to.

@@ -7,8 +7,8 @@ import time
 import torch
 
 import torchsde_degenerate as td
-from benchmarks.problems import PROBLEMS
 from examples import well
+from problems.endpoints import PROBLEMS
 
 
 def seconds(work, repeats=5):

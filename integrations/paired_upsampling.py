@@ -11,9 +11,9 @@ from torch.nn.functional import avg_pool2d, interpolate, mse_loss
 from tqdm.auto import trange
 
 import torchsde_degenerate as td
-from benchmarks.inpainting import scores
 from examples import fashion
 from integrations.labelled_inpainting import small_unet
+from problems.completion import scores
 
 FACTOR = 4
 DETAIL = 0.2  # About the standard deviation of what the coarse image lacks.

@@ -11,8 +11,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import torchsde_degenerate as td
-from benchmarks.problems import EARLY_REST, PROBLEMS
 from examples import well
+from problems.endpoints import EARLY_REST, PROBLEMS
 from tests.helpers import (
     SDE,
     TS,

@@ -9,8 +9,8 @@ from tests.helpers import ROOT
 PACKAGE = ROOT / "torchsde_degenerate"
 # Each may import only those before it.
 LAYERS = [
-    *("_base", "_compile", "_sde", "_smc", "_conditions", "_proposals", "_training", "_io"),
-    *("_compiled", "_samples", "_drawing", "_sampling", "_ladder", "_likelihood", "_filtering"),
+    *("_base", "_compile", "_sde", "_smc", "_conditions", "_guides", "_proposals", "_paper"),
+    *("_training", "_io", "_compiled", "_sampling", "_ladder", "_likelihood", "_filtering"),
     *("_bridge", "_exits", "_fitting", "_estimation", "_plotting", "_mixin", "_diffusers"),
 ]
 

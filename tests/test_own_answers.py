@@ -10,7 +10,7 @@ from scipy import stats
 from torch.distributions import MultivariateNormal
 
 import torchsde_degenerate as td
-from benchmarks.continuous import ANSWERS, CASES
+from problems.continuous import ANSWERS, CASES
 from tests.helpers import SDE, Linear, first, log_normal, rng, whole
 from torchsde_degenerate._ladder import climbing
 from torchsde_degenerate._ladder.extrapolation import extrapolated

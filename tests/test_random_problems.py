@@ -9,8 +9,8 @@ import pytest
 import torch
 from scipy import integrate, linalg, stats
 
-from benchmarks.random_problems import generate, judge
-from benchmarks.random_problems.kolmogorov import Scene, solve
+from problems.generated import generate, judge
+from problems.generated.kolmogorov import Scene, solve
 
 # Picked by their descriptions, to cover each kind of model and of condition.
 SEEDS = {

@@ -8,14 +8,14 @@ import pytest
 import torch
 from torch.distributions import Distribution, Normal
 
-from benchmarks.random_problems import generate
-from benchmarks.random_problems.conditions import Barrier, Condition, Observation, picking
-from benchmarks.random_problems.filters import kalman, on_nodes
-from benchmarks.random_problems.models import Model
-from benchmarks.random_problems.peaks import climb, posterior
-from benchmarks.random_problems.reference import free_law, solve
-from benchmarks.random_problems.systems import draw_linear_system, draw_nonlinear_system
-from benchmarks.random_problems.writing import Written
+from problems.generated import generate
+from problems.generated.conditions import Barrier, Condition, Observation, picking
+from problems.generated.filters import kalman, on_nodes
+from problems.generated.models import Model
+from problems.generated.peaks import climb, posterior
+from problems.generated.reference import free_law, solve
+from problems.generated.systems import draw_linear_system, draw_nonlinear_system
+from problems.generated.writing import Written
 from tests.helpers import Linear, log_normal
 
 EXACT = picking("", [0])

@@ -13,15 +13,15 @@ from ._exits.trials import Exits
 from ._filtering.result import Filtered
 from ._fitting import fit, fit_endpoint_law
 from ._mixin import DegenerateSDEMixin
+from ._paper.dataset import PathDataset
+from ._paper.loss import DegenerateBridgeLoss
+from ._paper.recording import record
 from ._plotting import plot_paths, plot_predictive, plot_residuals
 from ._proposals.network import ControlNetwork
-from ._samples import Samples
+from ._sampling.samples import Samples
 from ._sde.paths import Paths
 from ._sde.projection import project, projector
-from ._sde.recording import record
 from ._sde.torchsde import RecordingBrownian
-from ._training.dataset import PathDataset
-from ._training.loss import DegenerateBridgeLoss
 
 if TYPE_CHECKING:
     from ._diffusers import (

@@ -21,7 +21,6 @@ from ._base.limits import check_memory
 from ._compile.session import session
 from ._compiled import Compiled, compiled
 from ._conditions.measurement import Likelihoods
-from ._drawing import Picks, StepCallback
 from ._filtering.design import on_short_steps
 from ._filtering.filter import run_filter
 from ._filtering.result import Filtered
@@ -35,8 +34,9 @@ from ._likelihood.value import log_likelihood
 from ._proposals.control import ControlFunction
 from ._proposals.model import Model
 from ._proposals.runs import completely
-from ._samples import Samples
-from ._sampling import JUDGED_FROM, MOST_DRAWN, Sampler, is_collapsed
+from ._sampling.drawing import Picks, StepCallback
+from ._sampling.samples import Samples
+from ._sampling.trusted import JUDGED_FROM, MOST_DRAWN, Sampler, is_collapsed
 from ._sde.schemes import EULER
 from ._sde.torchsde import FlatSDE
 from ._training.carrying import like_fitted

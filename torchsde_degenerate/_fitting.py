@@ -20,12 +20,12 @@ from ._conditions.measurement import Likelihoods
 from ._exits.bridge import ExitBridge
 from ._exits.trials import Exits
 from ._ladder.course import Course
+from ._paper.targets import check_target
 from ._proposals.model import Model
 from ._sde.schemes import EULER
 from ._training.regression import Trainer
 from ._training.schedule import Schedule
 from ._training.setup import Problem
-from ._training.targets import check_target
 from ._training.trial import Trial
 
 StateFunction = Callable[[Tensor], Any]

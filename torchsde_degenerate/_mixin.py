@@ -13,11 +13,11 @@ from ._bridge import Bridge
 from ._estimation.estimate import estimate
 from ._estimation.result import Estimate
 from ._fitting import fit
+from ._paper.recording import record
 from ._sde.dynamics import Dynamics
 from ._sde.modes import simulating
 from ._sde.paths import Paths
 from ._sde.projection import projector
-from ._sde.recording import record
 
 
 class DegenerateSDEMixin:

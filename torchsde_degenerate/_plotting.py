@@ -14,7 +14,7 @@ from ._base.inputs import check_count
 from ._bridge import Bridge
 from ._filtering.quantiles import LEVELS, binned_quantiles
 from ._filtering.result import Filtered
-from ._samples import Samples
+from ._sampling.samples import Samples
 from ._smc.weights import normalised
 
 if TYPE_CHECKING:

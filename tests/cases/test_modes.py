@@ -7,12 +7,11 @@ import pytest
 import torch
 from torch.distributions import Categorical, LowRankMultivariateNormal, MixtureSameFamily, Normal, Poisson
 
-from benchmarks.estimation_problems import Logistic, parus
+from problems.estimates import Logistic, parus
 from tests.estimation.answers import grid_filter
 from tests.helpers import SDE, TS, brownian, fit, log_normal, rng, whole
 from tests.paths.grid import assert_mean, assert_share, sampled
-from torchsde_degenerate._proposals import mixture_fit
-from torchsde_degenerate._training import series
+from torchsde_degenerate._training import modes, series
 
 X = torch.linspace(-4, 4, 1601, dtype=torch.float64)
 
@@ -157,7 +156,7 @@ def test_each_subject_of_a_batch_keeps_its_own_modes():
 
 
 def test_modes_are_sought_for_subjects_whose_data_end_sooner(monkeypatch):
-    monkeypatch.setattr(mixture_fit, "paths_within_budget", lambda _: 1)  # One subject at a time.
+    monkeypatch.setattr(modes, "paths_within_budget", lambda _: 1)  # One subject at a time.
     y = torch.tensor([[1, 2.5, 4, 5, 6], [1, math.nan, 2, math.nan, math.nan], [math.nan] * 5])
     bridge = fit(
         brownian(), 0.05, TS, torch.square, at=TS[4::4], y=y[..., None], noise_std=0.1, method="euler"

@@ -12,8 +12,8 @@ from torch import nn
 from torch.distributions import Poisson
 
 import torchsde_degenerate as td
-from benchmarks.random_problems import generate
-from benchmarks.series_problems import SERIES, with_unknowns
+from problems.generated import generate
+from problems.series import SERIES, with_unknowns
 from tests.helpers import SDE, bistable, rng, whole
 from torchsde_degenerate._compile import kernels, scan
 from torchsde_degenerate._compile.scan import FLAG, Kernel, Scan

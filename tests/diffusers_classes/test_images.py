@@ -10,8 +10,8 @@ from PIL import Image
 from torch.testing import assert_close
 
 import torchsde_degenerate as td
-from benchmarks import inpainting
 from examples import fashion
+from problems import completion
 from tests.helpers import rng
 
 MASK = (torch.arange(10) >= 5).expand(7, 10)
@@ -39,8 +39,8 @@ def any_mask():
 @pytest.mark.slow
 def test_shirts_beat_the_linear_completion(shirts):
     truth = fashion.shirts("test")[:24]
-    crps, spread = inpainting.bridge(shirts, truth, 10)
-    assert crps < 0.92 * inpainting.linear_gaussian(fashion.shirts("train"), truth)[0] and spread > 0.75
+    crps, spread = completion.bridge(shirts, truth, 10)
+    assert crps < 0.92 * completion.linear_gaussian(fashion.shirts("train"), truth)[0] and spread > 0.75
 
 
 def test_paths_stay_on_the_subspace(shirts):

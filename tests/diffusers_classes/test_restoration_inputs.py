@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchsde_degenerate as td
-from benchmarks.restoration import TASKS
+from problems.restoration import TASKS
 from tests.diffusers_classes import mixture, tiny
 from tests.diffusers_classes.test_restoration import FEW, HOLE, blur, errors, halve, top_row
 from tests.helpers import rng

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributions import Normal, Poisson, constraints
 
 import torchsde_degenerate as td
-from benchmarks.series_problems import MAXIMA, with_unknowns
+from problems.series import MAXIMA, with_unknowns
 from tests.estimation.answers import assert_maximum, flat, grid_filter, kalman, maximum, parameters, simulate
 from tests.helpers import SDE, first, log_normal, rng, whole
 from torchsde_degenerate._estimation import newton

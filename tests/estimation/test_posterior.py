@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.distributions import HalfNormal, LogNormal, Normal, Uniform
 
-from benchmarks.series_problems import POSTERIORS, with_unknowns
+from problems.series import POSTERIORS, with_unknowns
 from tests.estimation.answers import parameters
 from tests.estimation.test_maximum import estimate, reverting
 from tests.helpers import SDE, log_normal, rng, whole

@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from benchmarks.variational import Posterior
 from integrations import neural_likelihood as neural
+from integrations.variational import Posterior
 
 
 @pytest.mark.slow

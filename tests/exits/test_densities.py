@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 
 import torchsde_degenerate as td
-from benchmarks.exit_answers import lattice, wald, wiener
+from problems.exit_times import lattice, wald, wiener
 from tests.helpers import SDE, Linear, rng
 
 BOUNDS = {"up": lambda x: x[:, 0] - 1, "down": lambda x: -0.7 - x[:, 0]}

@@ -11,8 +11,8 @@ from scipy import stats
 from torch import nn
 
 import torchsde_degenerate as td
-from benchmarks.exit_answers import wald, wiener
-from benchmarks.random_problems.peaks import climb
+from problems.exit_times import wald, wiener
+from problems.generated.peaks import climb
 from tests.helpers import SDE, Linear, brownian, rng
 from torchsde_degenerate._compile.session import session
 from torchsde_degenerate._estimation.exits import ExitUnknowns

@@ -10,7 +10,7 @@ from scipy import linalg, stats
 from torch.distributions import Normal, Poisson, StudentT
 
 import torchsde_degenerate as td
-from benchmarks.series_problems import DoubleWell
+from problems.series import DoubleWell
 from tests.helpers import rng
 from tests.studies.linear import Relaxing, kalman, state, study
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from torchsde_degenerate._proposals.kalman import backward_information, marginals
+from torchsde_degenerate._guides.kalman import backward_information, marginals
 
 
 @pytest.mark.parametrize("groups", [1, 200])

@@ -13,9 +13,9 @@ from torch import nn
 from torch.distributions import Laplace, Normal, Uniform, constraints
 
 import torchsde_degenerate as td
-from benchmarks import populations
-from benchmarks.populations import DAYS, Line, covariance, estimate_lines, lines_law, lines_maximum
 from examples import dosing
+from problems import populations
+from problems.populations import DAYS, Line, covariance, estimate_lines, lines_law, lines_maximum
 from tests.helpers import ROOT
 from tests.studies.linear import Relaxing, state
 from tests.studies.test_random_effects import assert_maximum, maximum

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributions import Normal, Poisson, constraints
 
 import torchsde_degenerate as td
-from benchmarks.studies import exact_maximum, linear_study, log_likelihoods
+from problems.random_effects import exact_maximum, linear_study, log_likelihoods
 from tests.studies.linear import Relaxing, kalman, state, study
 from torchsde_degenerate._estimation import surface
 

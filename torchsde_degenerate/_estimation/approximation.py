@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from .._base.calculus import zeroed
-from .._proposals.sigma_points import Belief
-from .._proposals.sites import Factor
-from .._proposals.smoother import SeriesGuide, Twists
-from .._proposals.smoother_fit import kept
-from .._proposals.smoother_score import ScoringSmoother
+from .._guides.sigma_points import Belief
+from .._guides.sites import Factor
+from .._guides.smoother import SeriesGuide, Twists
+from .._guides.smoother_fit import kept
+from .._guides.smoother_score import ScoringSmoother
 
 _MOST_ROUNDS = 4
 _SETTLED = 0.25  # A move of the reference path, in posterior sds, after which one more round gains little.

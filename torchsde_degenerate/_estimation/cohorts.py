@@ -8,10 +8,10 @@ from torch import Tensor
 
 from .._base.random import make_generator
 from .._conditions.evidence import Given
+from .._guides.smoother import SeriesGuide
 from .._proposals.defensive import Shares
 from .._proposals.model import Model
 from .._proposals.runs import checked_run
-from .._proposals.smoother import SeriesGuide
 from .._training.carrying import carried
 from .._training.series import CAUTIOUS
 

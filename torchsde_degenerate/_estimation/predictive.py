@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._base.limits import check_memory
 from .._base.random import draw_seed, make_generator, systematic
-from .._samples import Samples
+from .._sampling.samples import Samples
 from .posterior import Importance
 from .weighing import REPLICATES, Weighed, Weigher
 

@@ -25,7 +25,7 @@ from .._conditions.labels import own_labels
 from .._io import bridge as saved_bridge
 from .._io import estimate as saved
 from .._io.folder import read_folder, write_folder
-from .._samples import Samples
+from .._sampling.samples import Samples
 from .._smc.weights import normalised
 from .findings import Findings
 from .objective import Objective

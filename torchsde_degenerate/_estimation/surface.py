@@ -17,13 +17,13 @@ from torch import Tensor
 from .._base.limits import MOST_PATHS, ROUND_BYTES, paths_within_budget
 from .._base.random import CommonGenerator, choose, draw_seed, make_generator
 from .._compile.state import State
-from .._drawing import Energy
+from .._guides.mixture import MixtureGuide
+from .._guides.smoother import SeriesGuide
 from .._proposals.defensive import Shares
-from .._proposals.mixture import MixtureGuide
 from .._proposals.model import Model
 from .._proposals.proposal import ControlledProposal
 from .._proposals.runs import Incomplete, Run, checked_run
-from .._proposals.smoother import SeriesGuide
+from .._sampling.drawing import Energy
 from .._sde.grid import Steps
 from .._smc.genealogy import History
 from .._smc.protocols import Observer

@@ -18,7 +18,7 @@ from .._base.random import make_generator, uniform
 from .._bridge import Bridge, nodes_at
 from .._compile.session import session
 from .._compiled import Compiled
-from .._samples import Samples
+from .._sampling.samples import Samples
 from .._sde.calls import reasons
 from .._training.setup import Problem
 from .likelihood import settled

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._base.limits import check_memory
 from .._base.random import systematic, uniform
-from .._samples import Samples
+from .._sampling.samples import Samples
 from .._smc.weights import effective_size, log_mean, normalised
 from .likelihood import Likelihoods, check_reached, settled
 from .nodes import Nodes

@@ -17,10 +17,10 @@ import torch
 from torch import Tensor
 
 from .._base.limits import MOST_PATHS, check_memory, paths_within_budget
-from .._drawing import Drawer
 from .._proposals.defensive import Shares
 from .._proposals.model import Model
 from .._proposals.runs import completely
+from .._sampling.drawing import Drawer
 from .._smc.protocols import Particles
 from .._smc.tally import Tally
 from .._training.series import Part

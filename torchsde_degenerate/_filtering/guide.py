@@ -11,9 +11,9 @@ from torch import Tensor
 
 from .._base.calculus import zeroed
 from .._base.linalg import shrinkage, symmetric
-from .._proposals.sigma_points import Belief
-from .._proposals.smoother import SeriesGuide, Twists
-from .._proposals.smoother_fit import Smoother
+from .._guides.sigma_points import Belief
+from .._guides.smoother import SeriesGuide, Twists
+from .._guides.smoother_fit import Smoother
 
 _ROUNDS = 3  # Of linearisation. A number that depended on all the data would let later ones in.
 

@@ -17,12 +17,12 @@ from .._conditions.evidence import Evidence
 from .._conditions.interventions import Interventions, check_as_saved
 from .._conditions.observation import Observation, Pool
 from .._conditions.route import make_route
+from .._guides.forecast import ForecastGuide, Tables
+from .._guides.refined import Refiner
 from .._proposals.control import Control
 from .._proposals.defensive import Shares
-from .._proposals.forecast import ForecastGuide, Tables
 from .._proposals.model import Model
 from .._proposals.network import ControlNetwork
-from .._proposals.refinement import Refiner
 from .._sde.chain import Chain
 from .._sde.context import Table
 from .._sde.grid import Grid, Steps, padded

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._base.calculus import zeroed
 from .._base.random import normal
 from .._conditions.likelihood import Likelihood
-from .._proposals.forecast import ForecastGuide
+from .._guides.forecast import ForecastGuide
 from .._proposals.model import Model
 from .._smc.genealogy import History
 

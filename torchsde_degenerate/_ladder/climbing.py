@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .._base.errors import TooCoarse
 from .._conditions.route import Route
-from .._proposals.forecast import ForecastGuide
+from .._guides.forecast import ForecastGuide
 from .._proposals.model import Model
 from .._sde.grid import Grid, Steps
 from .._training.carrying import guided

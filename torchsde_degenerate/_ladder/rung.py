@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from .._base.calculus import zeroed
-from .._drawing import Drawer, Picks
 from .._proposals.model import Model
 from .._proposals.runs import completely
+from .._sampling.drawing import Drawer, Picks
 from .._smc.weights import normalised
 from .._training.series import Part
 from .resolution import unresolved_steps

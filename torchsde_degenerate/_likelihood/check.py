@@ -19,9 +19,9 @@ from .._base.calculus import differentiating, zeroed
 from .._base.random import make_generator, normal
 from .._base.substitution import changed
 from .._compile.scan import Hook, Stages
-from .._drawing import weighed_steps
 from .._proposals.defensive import Shares
 from .._proposals.model import Model
+from .._sampling.drawing import weighed_steps
 from .._sde.chain import START
 from .._smc.protocols import Observer
 from .._smc.step import System

@@ -17,8 +17,8 @@ from torch import Tensor
 from .._base.random import make_generator
 from .._conditions.product import Product
 from .._conditions.term import Term
-from .._drawing import weighed_steps
 from .._proposals.model import Model
+from .._sampling.drawing import weighed_steps
 from .._sde.chain import START
 from .._sde.start import Start
 from .._smc.protocols import Memory

@@ -20,10 +20,10 @@ from .._base.calculus import differentiating
 from .._base.limits import MOST_PATHS, check_memory, paths_within_budget
 from .._base.random import draw_seed, make_generator
 from .._compile.session import eagerly
-from .._drawing import Drawer
 from .._proposals.model import Model
 from .._proposals.runs import completely
-from .._sampling import LEAST_PATHS, MOST_DRAWN, Sampler, is_collapsed
+from .._sampling.drawing import Drawer
+from .._sampling.trusted import LEAST_PATHS, MOST_DRAWN, Sampler, is_collapsed
 from .._smc.tally import Tally
 from .._smc.weights import log_mean
 from .._training.series import Part

@@ -1,1 +1,1 @@
-"""Where paths are sent. A wrong proposal costs time and nothing else."""
+"""Where paths are sent: the control and its defences. A wrong proposal costs time and nothing else."""

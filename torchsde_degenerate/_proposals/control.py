@@ -18,11 +18,11 @@ from .._compile.scan import FLAG, Handler, Hook, Kernel, Stages
 from .._compile.state import State
 from .._compile.trees import mapped, row_of
 from .._conditions.route import REACHED_AT
+from .._guides.guide import Advice, Guide, StepGuide
 from .._sde.chain import Chain
 from .._sde.noise import Dense, Diagonal, Sigma
 from .._sde.transitions import Transition
 from .._smc.laws import GaussianLaw, TriangularScale, lower_entries
-from .guide import Advice, Guide, StepGuide
 from .network import ControlNetwork, Moment
 
 ControlFunction = Callable[[Tensor, Tensor, Tensor], Tensor]

@@ -17,6 +17,10 @@ from .._base.errors import FINER, TooCoarse
 from .._base.linalg import by_row
 from .._conditions.evidence import Evidence, Given
 from .._conditions.study import code_owners
+from .._guides.forecast import ForecastGuide
+from .._guides.refined import RefinedGuide, Refiner, is_refinable, refined
+from .._guides.smoother import SeriesGuide
+from .._guides.smoother_end import EndGuide, fit_end_guide
 from .._sde.chain import START, Chain
 from .._sde.context import Context
 from .._sde.dynamics import Dynamics
@@ -25,12 +29,8 @@ from .._smc.protocols import Condition, Observer, Particles
 from .._smc.step import RESAMPLE_BELOW, System, unborn
 from .control import Control
 from .defensive import Shares
-from .forecast import ForecastGuide
 from .network import ControlNetwork
 from .proposal import ControlledProposal, defensive_stretches, open_ended_stretches
-from .refinement import RefinedGuide, Refiner, is_refinable, refined
-from .smoother import SeriesGuide
-from .smoother_end import EndGuide, fit_end_guide
 from .starts import Source, fit_source, linearised_source, start_within
 
 DEFENSIVE = Shares(free=1 / 64, amplified=1 / 128, kicked=1 / 64)  # They cost as much of the ESS.

@@ -16,6 +16,7 @@ from torch import Tensor
 from .._compile.scan import Hook, Kernel, Random, Stages
 from .._compile.state import State
 from .._conditions.audit import EarlySteps
+from .._guides.smoother import SeriesGuide
 from .._sde.chain import START
 from .._smc.faults import is_ordinary
 from .._smc.laws import GaussianLaw
@@ -25,7 +26,6 @@ from .._smc.step import System
 from .candidates import with_candidates
 from .control import Control
 from .defensive import COMPONENT, CONTROLLED, OpenEndedLaw, Shares, Stretch, defended, deflated
-from .smoother import SeriesGuide
 from .starts import Source, StartLaw
 
 

@@ -18,13 +18,13 @@ from .._base.calculus import jacobian, zeroed
 from .._base.limits import CALL_VALUES
 from .._base.linalg import by_row, cholesky_pair, identity_like, log_diagonal, matvec
 from .._base.random import choose, uniform
+from .._guides.sigma_points import Belief
 from .._sde.start import Start
 from .._sde.transitions import standard_log_density
 from .._smc.laws import FullScale, GaussianLaw
 from .._smc.protocols import Draw
 from .._smc.tempering import tempered
 from .._smc.weights import effective_size, normalised
-from .sigma_points import Belief
 
 Score = Callable[[Tensor], Tensor]
 Gaussian = tuple[Tensor, FullScale]  # For each group, in the start's coordinates w.

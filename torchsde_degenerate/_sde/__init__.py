@@ -1,1 +1,1 @@
-"""Reading a torchsde SDE: σ by its structure, P, the start, the Euler chain, and recording."""
+"""Reading a torchsde SDE: σ by its structure, P, the start, schemes, grids and the chain."""

@@ -1,1 +1,1 @@
-"""The paper's targets and loss, and the schedules by which `fit` learns a proposal."""
+"""How `fit` learns a proposal: setting a problem up, and the routes of training."""

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from .._base.calculus import zeroed
 from .._compile.trees import row_of
+from .._guides.forecast_fit import GUIDE_PATHS
+from .._paper.targets import paper_target
+from .._paper.transport import Transport, is_differentiable, power
 from .._proposals.defensive import Shares
-from .._proposals.forecast_fit import GUIDE_PATHS
 from .._proposals.model import Model
 from .._sde.paths import Paths
 from .._smc.weights import effective_size, normalised
 from .regression import Plateau, Trainer
-from .targets import paper_target
 from .trace import UPDATES, Trace, learn
-from .transport import Transport, is_differentiable, power
 
 _GROUP = 32  # Paths for each y, when the control's own paths are used.
 _MOST_SOURCES = 16  # Conditions in a round, where each needs a proposal of its own for the start.

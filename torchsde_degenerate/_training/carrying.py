@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from .._base.limits import LARGEST_STATE
+from .._guides.mixture import MixtureGuide
+from .._guides.smoother import SeriesGuide
+from .._guides.smoother_fit import Smoother
 from .._proposals.defensive import Shares
-from .._proposals.mixture import MixtureGuide
-from .._proposals.mixture_fit import references
 from .._proposals.model import Model
-from .._proposals.smoother import SeriesGuide
-from .._proposals.smoother_fit import Smoother
+from .modes import references
 from .series import Part
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from .._compile.scan import Kernel, Stages
+from .._guides.smoother import SeriesGuide
 from .._proposals.model import Model
 from .._proposals.proposal import ControlledProposal
-from .._proposals.smoother import SeriesGuide
 from .._smc.protocols import Observer
 from .._smc.step import EVERY_TIME, System
 from .._smc.tempering import tempered

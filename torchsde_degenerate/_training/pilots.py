@@ -13,9 +13,9 @@ from torch import Tensor
 from .._base.linalg import for_rows
 from .._compile.scan import Hook, Kernel, Stages
 from .._compile.state import State
+from .._guides.smoother import SeriesGuide
 from .._proposals.model import Model
 from .._proposals.runs import Run, checked_run, completely
-from .._proposals.smoother import SeriesGuide
 from .._sde.chain import START
 from .._smc.protocols import Observer
 from .._smc.step import EVERY_TIME, System

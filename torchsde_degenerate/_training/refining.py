@@ -19,10 +19,10 @@ from torch import Tensor
 from .._base.calculus import zeroed
 from .._base.limits import paths_within_budget
 from .._base.random import draw_seed, quick_normal, seeded
+from .._guides.refined import RefinedGuide, is_refinable, refined
+from .._guides.smoother_end import EndGuide
 from .._proposals.defensive import Shares
 from .._proposals.model import Model
-from .._proposals.refinement import RefinedGuide, is_refinable, refined
-from .._proposals.smoother_end import EndGuide
 from .._sde.chain import Chain
 from .._sde.transitions import Transition
 from .._smc.laws import GaussianLaw

@@ -23,9 +23,9 @@ from .._conditions.measurement import NOISE
 from .._conditions.observation import Observation
 from .._conditions.study import Study
 from .._conditions.subjects import Times
+from .._guides.forecast import ForecastGuide
+from .._guides.forecast_fit import GUIDE_PATHS
 from .._proposals.control import ControlFunction
-from .._proposals.forecast import ForecastGuide
-from .._proposals.forecast_fit import GUIDE_PATHS
 from .._proposals.model import Model
 from .._sde.chain import Chain
 from .._sde.first_steps import with_breaks

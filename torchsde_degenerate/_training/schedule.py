@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from .._base.limits import LARGEST_STATE
+from .._guides.forecast import ForecastGuide
+from .._guides.smoother_end import EndGuide, fit_end_guide
 from .._proposals.defensive import Shares
-from .._proposals.forecast import ForecastGuide
 from .._proposals.model import Model
-from .._proposals.smoother_end import EndGuide, fit_end_guide
 from . import amortised, intervals, series
 from .leaps import with_leaps
 from .refining import has_small_sigma, may_refine, pilot_variance, refine

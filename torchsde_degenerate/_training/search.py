@@ -20,8 +20,8 @@ from .._base.random import systematic
 from .._conditions.evidence import Given
 from .._conditions.product import Product
 from .._conditions.term import Goal
+from .._guides.forecast_fit import GUIDE_PATHS
 from .._proposals.defensive import COMPONENT, FREE
-from .._proposals.forecast_fit import GUIDE_PATHS
 from .._proposals.model import Model
 from .._smc.protocols import Condition, Particles
 from .._smc.tempering import furthest, tempered

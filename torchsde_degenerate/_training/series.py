@@ -13,16 +13,16 @@ from torch import Tensor
 from .._base.errors import FINER, TooCoarse
 from .._base.limits import LARGEST_STATE
 from .._conditions.evidence import Given
+from .._guides.forecast import ForecastGuide
+from .._guides.mixture import MixtureGuide
+from .._guides.sigma_points import Belief
+from .._guides.smoother import SeriesGuide
+from .._guides.smoother_fit import Smoother
 from .._proposals.defensive import Shares
-from .._proposals.forecast import ForecastGuide
-from .._proposals.mixture import MixtureGuide
-from .._proposals.mixture_fit import with_other_modes
 from .._proposals.model import Model
-from .._proposals.sigma_points import Belief
-from .._proposals.smoother import SeriesGuide
-from .._proposals.smoother_fit import Smoother
 from .._proposals.starts import far_starts
 from .intervals import SMOOTH
+from .modes import with_other_modes
 from .pilots import Pilot, run_pilot
 from .tails import check_start_tail
 

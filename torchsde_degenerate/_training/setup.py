@@ -29,8 +29,8 @@ from .._conditions.route import Route, check_off_barrier, make_route
 from .._conditions.rows import check_pairing
 from .._conditions.study import Study, code_owners, read_data, with_events
 from .._conditions.subjects import Times, are_own_times, column_labels, find_tensor, read_times
+from .._guides.forecast_fit import GUIDE_PATHS, fit_forecast
 from .._proposals.control import Control
-from .._proposals.forecast_fit import GUIDE_PATHS, fit_forecast
 from .._proposals.model import DEFENSIVE, Model
 from .._proposals.network import standardised
 from .._sde.chain import Chain

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from .._base.calculus import spread
 from .._base.random import systematic
+from .._guides.forecast import ForecastGuide
+from .._guides.forecast_fit import GUIDE_PATHS
 from .._proposals.defensive import Shares
-from .._proposals.forecast import ForecastGuide
-from .._proposals.forecast_fit import GUIDE_PATHS
 from .._proposals.model import Model
 from .._smc.protocols import Particles
 from .._smc.weights import effective_size, has_heavy_tail, normalised

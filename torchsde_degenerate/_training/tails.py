@@ -10,9 +10,9 @@ from torch import Tensor
 from .._base.calculus import spread
 from .._base.limits import CALL_VALUES
 from .._base.linalg import matvec
-from .._proposals.forecast import ForecastGuide
+from .._guides.forecast import ForecastGuide
+from .._guides.smoother import SeriesGuide
 from .._proposals.model import Model
-from .._proposals.smoother import SeriesGuide
 from .._smc.weights import log_mean
 
 _BULK, _SCREENED = 2**14, 2**24  # Values drawn.

@@ -1,0 +1,1 @@
+"""Guides: the analytic part of a proposal, from a linear Gaussian model that stands in for the SDE."""

@@ -1,0 +1,1 @@
+"""What `Bridge.sample` does: draw weighted paths until they can be trusted, and return `Samples`."""
