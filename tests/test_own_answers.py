@@ -233,7 +233,7 @@ def test_a_true_blow_up_is_refused_with_no_call_for_more_steps():
 
 
 def test_a_drift_that_only_looks_constant_still_gets_short_enough_steps(monkeypatch):
-    monkeypatch.setattr("torchsde_degenerate._ladder.course.is_constant", lambda chain: True)
+    monkeypatch.setattr("torchsde_degenerate._ladder.grid_plan.is_constant", lambda chain: True)
     sde = Linear([[-4.0]], [[1.0]])
     assert_linear(fit(sde, [0.0], [0, 1], whole, y=1.2).sample(None, N), sde, [0.0], [1.0], [1.2])
 

@@ -19,7 +19,7 @@ from ._compile.session import session
 from ._conditions.measurement import Likelihoods
 from ._exits.bridge import ExitBridge
 from ._exits.trials import Exits
-from ._ladder.course import Course
+from ._ladder.grid_plan import GridPlan
 from ._paper.targets import check_target
 from ._proposals.model import Model
 from ._sde.schemes import EULER
@@ -205,18 +205,18 @@ def fit_problem(
                 trainer = Trainer(model, rate, batch_size, steps, bar, generator)
                 return Schedule(trainer, trial, ess, network, target, window)
 
-            course = Course(problem, chain, plan, generator, trains_once=bool(steps or ess))
+            grids = GridPlan(problem, chain, plan, generator, trains_once=bool(steps or ess))
             try:
-                with deadline(end, lambda: course.schedule):
-                    course.run()
-                if not course.begun.trainer.losses:
+                with deadline(end, lambda: grids.schedule):
+                    grids.run()
+                if not grids.begun.trainer.losses:
                     bar.bar_format = "Fitted in {elapsed}, with no training needed"
             except KeyboardInterrupt as interrupt:
                 warnings.warn(
-                    f"fit {cause(interrupt)} after {len(course.begun.trainer.losses)} updates. The bridge's "
+                    f"fit {cause(interrupt)} after {len(grids.begun.trainer.losses)} updates. The bridge's "
                     "samples are still corrected, but may be slow or refused.",
                     stacklevel=3,
                 )
-            model, schedule = course.result(), course.begun
+            model, schedule = grids.result(), grids.begun
         is_batch = problem.at is not None and problem.data(model.evidence)[1]
         return Bridge(model, schedule.trainer.losses, schedule.target, is_batch, schedule.parts)

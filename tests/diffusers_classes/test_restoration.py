@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import torchsde_degenerate as td
 from tests.diffusers_classes import mixture, tiny
 from tests.helpers import rng
-from torchsde_degenerate._diffusers.measurement import Measurement
+from torchsde_degenerate._diffusers.measurement import LinearMeasurement
 from torchsde_degenerate._diffusers.operators import read_inputs
 
 FEW = {"num_inference_steps": 4, "output_type": "pt"}
@@ -141,7 +141,7 @@ def test_the_update_is_that_of_dense_algebra(values, rank, noise_std, seed):
     )
     x, std = torch.rand(2, 2, 2, 3, **options), 0.2 + torch.rand(2, 2, 3, **options)
     y = torch.rand(2, 12, **options) @ matrix.T
-    measurement = Measurement(read_inputs(y, lambda images: images.flatten(1) @ matrix.T), noise_std, x)
+    measurement = LinearMeasurement(read_inputs(y, lambda images: images.flatten(1) @ matrix.T), noise_std, x)
     root = measurement.cosines.synthesise(std * torch.eye(12).double().view(12, 2, 2, 3)).flatten(1)
     inverse = torch.linalg.pinv(
         matrix @ root.T @ root @ matrix.T + 4 * noise_std**2 * torch.eye(values), rtol=1e-12

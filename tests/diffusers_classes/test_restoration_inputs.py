@@ -15,7 +15,7 @@ from problems.restoration import TASKS
 from tests.diffusers_classes import mixture, tiny
 from tests.diffusers_classes.test_restoration import FEW, HOLE, blur, errors, halve, top_row
 from tests.helpers import rng
-from torchsde_degenerate._diffusers.measurement import Measurement
+from torchsde_degenerate._diffusers.measurement import LinearMeasurement
 from torchsde_degenerate._diffusers.operators import read_inputs
 from torchsde_degenerate._diffusers.spectrum import power_spectrum
 
@@ -213,7 +213,7 @@ class Reads(TorchDispatchMode):
 def test_a_rough_update_never_waits_for_the_device_and_errs_less_than_a_steps_noise(device):
     truth, x = torch.rand(2, 1, 3, 32, 32, device=device).cumsum(3).cumsum(4).sin().mul(0.4)
     visible = box(32).to(device)
-    measurement = Measurement(read_inputs(visible * (truth + 1) / 2, visible.mul), 0.0, x)
+    measurement = LinearMeasurement(read_inputs(visible * (truth + 1) / 2, visible.mul), 0.0, x)
     std = (1 / power_spectrum(3, 32, 32) + 1 / 0.5**2).rsqrt().to(x)
     with Reads() as rough_reads:
         rough = measurement.roughly_corrected(x, std, 0.5)
@@ -228,7 +228,7 @@ def test_a_rough_update_of_a_blur_errs_less_than_the_noise_of_y(level):
     """Without the limit on each pattern's deviation, it errs by twice that noise at the highest level."""
     truth = torch.rand(1, 3, 32, 32, generator=rng()).cumsum(2).cumsum(3).sin().mul(0.4)
     operator, std = TASKS["Deblurring"], (1 / power_spectrum(3, 32, 32).float() + 1 / level**2).rsqrt()
-    measurement = Measurement(read_inputs(operator((truth + 1) / 2), operator), 0.02, truth)
+    measurement = LinearMeasurement(read_inputs(operator((truth + 1) / 2), operator), 0.02, truth)
     x = truth + measurement.cosines.synthesise(std * torch.randn(truth.shape, generator=rng(1)))
     error = measurement.roughly_corrected(x, std, level) - measurement.corrected(x, std, 1000)
     assert error.square().mean().sqrt() < measurement.noise_std

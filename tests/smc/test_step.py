@@ -18,7 +18,7 @@ from torchsde_degenerate._sde.start import Start
 from torchsde_degenerate._smc.genealogy import Families, History
 from torchsde_degenerate._smc.laws import FullScale, GaussianLaw, LowRankScale, MixedScale, TriangularScale
 from torchsde_degenerate._smc.protocols import Condition
-from torchsde_degenerate._smc.splitting import Splitting
+from torchsde_degenerate._smc.splitting import PathSplitter
 from torchsde_degenerate._smc.step import EVERY_TIME, System, unborn
 from torchsde_degenerate._smc.weights import log_mean
 
@@ -142,7 +142,7 @@ def test_splitting_around_the_wrong_marginals_leaves_the_answer_unbiased():
     sde, generator, sums = bistable(), rng(), []
     wrong = dict.fromkeys([2, 4, 7], (torch.tensor([1.0]), torch.tensor([0.02])))
     for _ in range(150):
-        splitting, history = Splitting(wrong), History([2], (200, 1), GRID)
+        splitting, history = PathSplitter(wrong), History([2], (200, 1), GRID)
         proposal = Bad(0.1, 1.2, 0)
         proposal.checkpoints = wrong
         proposal.log_twist = lambda k, state, own=splitting: own.log_twist(

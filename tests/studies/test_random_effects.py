@@ -194,7 +194,7 @@ def test_subjects_that_are_set_apart_may_have_fewer_data(monkeypatch):
 
     def split(self, earlier):
         adapt(self, earlier)
-        self.cohorts = [one.select(rows.nonzero()[:, 0]) for one in self.cohorts for rows in (short, ~short)]
+        self.subsets = [one.select(rows.nonzero()[:, 0]) for one in self.subsets for rows in (short, ~short)]
 
     monkeypatch.setattr(surface.Surface, "adapt", split)
     found = td.estimate(sde, 0.0, [0, 3], state, at=at, y=y, noise_std=0.2, seed=0, progress=False)

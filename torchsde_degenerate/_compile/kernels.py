@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from .graph import Graph, Listing, Untraceable
-from .program import Port, Stage, Table, launch, program
+from .program import LaneTable, Port, Stage, launch, program
 from .session import may_compile, threads
 from .tracer import Tracer
 from .trees import Grouped, Leaf, flatten, rebuild
@@ -118,18 +118,18 @@ def for_lanes(
     ]
 
 
-def as_table(leaf: Leaf, has_rows: int) -> Table:
+def as_table(leaf: Leaf, has_rows: int) -> LaneTable:
     values, index = leaf if isinstance(leaf, Grouped) else (leaf, None)
     array = np.ascontiguousarray(values.numpy(force=True), float)
     shape = len(array) if has_rows else 1, array.shape[has_rows], math.prod(array.shape[has_rows + 1 :])
-    return Table(array.reshape(shape), None if index is None else index.numpy(force=True))
+    return LaneTable(array.reshape(shape), None if index is None else index.numpy(force=True))
 
 
 def as_tensor(values: np.ndarray, spec: Spec, device: torch.device) -> Tensor:
     return torch.from_numpy(values.reshape(len(values), *spec.shape)).to(device, spec.dtype)
 
 
-def port_of(table: Table) -> Port:
+def port_of(table: LaneTable) -> Port:
     return Port("shared" if table.values.shape[1] == 1 else "table", table.values.shape[2])
 
 

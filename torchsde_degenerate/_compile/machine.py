@@ -6,7 +6,7 @@ block of lanes that stays in the processor's cache, which hides its cost.
 
 An instruction is five words: its function, the register that it sets, and three operands. A register is an
 offset in bytes, plus one if all lanes share its value. One that touches memory has, in place of its last two
-operands, the offset of a `Source` and an entry.
+operands, the offset of a `Operand` and an entry.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ WORDS = 5
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64  # The spacing of the keys of random numbers.
 
 
-class Source(NamedTuple):
+class Operand(NamedTuple):
     """Where a program finds one input or result. Entry e is at `address` + row × `stride` + 8 e.
 
     In a table each lane then skips `size` entries times its number in `places`. A slot has a row of the arena
@@ -99,7 +99,7 @@ class _Instruction(Writer):
 
     def source(self, name: str, kind: str = "i64") -> Vector:
         own = self.once(f"getelementptr i8, {self.frame('sources', 'ptr')}, {self.read('%code', 3)}")
-        return self.read(own.name, Source._fields.index(name), kind)
+        return self.read(own.name, Operand._fields.index(name), kind)
 
     def product(self, a: Vector, b: Vector | int) -> Vector:
         return self.once(f"mul {a}, {b if isinstance(b, int) else b.name}")
@@ -277,7 +277,7 @@ entry:
   {_fields("%code", ("", "", "", "source", "entry"), "source", "entry", prefix="own.")}
   %source.address = add i64 %sources, %own.source
   %source = inttoptr i64 %source.address to ptr
-  {_fields("%source", Source._fields, "address", "stride", "size")}
+  {_fields("%source", Operand._fields, "address", "stride", "size")}
   %skipped = mul i64 %row, %stride
   %start.address = add i64 %address, %skipped
   %start = inttoptr i64 %start.address to ptr{_lanes_of(2)}

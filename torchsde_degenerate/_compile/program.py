@@ -18,7 +18,7 @@ import numpy as np
 
 from . import machine
 from .graph import Listing
-from .machine import ARITHMETIC, BLOCK, FRAME, Source
+from .machine import ARITHMETIC, BLOCK, FRAME, Operand
 from .vectors import WIDTH
 
 _VECTOR = 8 * WIDTH
@@ -95,7 +95,7 @@ program = lru_cache(256)(Program)
 
 
 def _offset(port: int) -> int:
-    return 8 * len(Source._fields) * port
+    return 8 * len(Operand._fields) * port
 
 
 def _paired(listing: Listing) -> dict[int, tuple[str, tuple[int, ...], Any]]:
@@ -113,7 +113,7 @@ def _paired(listing: Listing) -> dict[int, tuple[str, tuple[int, ...], Any]]:
     return lines
 
 
-class Table(NamedTuple):
+class LaneTable(NamedTuple):
     """`values` `(rows, groups, entries)`. The lanes are in equal runs, one for each entry of `groups`."""
 
     values: np.ndarray
@@ -123,7 +123,7 @@ class Table(NamedTuple):
 class Stage:
     """A program with a source for each port, for that many `lanes` and for rows up to `last_row`.
 
-    A source is a `Table`, a record `(rows, lanes, entries)`, a slot's first row in the arena, or a random
+    A source is a `LaneTable`, a record `(rows, lanes, entries)`, a slot's first row in the arena, or a random
     number's salt and the lanes' keys.
     """
 
@@ -133,20 +133,20 @@ class Stage:
         code, words = self._held_address(program.code), list[int]()
         for port, source in zip(program.ports, sources, strict=True):
             words += self._source(port, source, lanes, last_row)
-        words += Source(self._held_address(program.constants))
+        words += Operand(self._held_address(program.constants))
         self.address = self._held_address(
             np.array([code, code + program.code.nbytes, repeats, *words], np.int64)
         )
 
-    def _source(self, port: Port, source: Any, lanes: int, last_row: int) -> Source:
+    def _source(self, port: Port, source: Any, lanes: int, last_row: int) -> Operand:
         if port.kind in ("slot", "put", "flag"):
             self.arena_rows = max(self.arena_rows, source + port.size)
-            return Source(source)
+            return Operand(source)
         if port.kind in ("uniform", "normal"):
-            return Source(
+            return Operand(
                 source[0], places=self._held_address(source[1].astype(np.int64)[_runs(lanes, lanes)])
             )
-        is_table = isinstance(source, Table)
+        is_table = isinstance(source, LaneTable)
         values, dtype = (
             source.values if is_table else source,
             np.float32 if port.kind == "record32" else float,
@@ -161,7 +161,7 @@ class Stage:
             if places.min() < 0 or places.max() >= groups:
                 raise IndexError(f"A table of {groups} groups lacks one that a lane is in.")
         stride = groups * size * values.itemsize * (rows > 1)
-        return Source(self._held_address(values), stride, size, self._held_address(places))
+        return Operand(self._held_address(values), stride, size, self._held_address(places))
 
     def _held_address(self, values: np.ndarray) -> int:
         self._held.append(values)

@@ -20,7 +20,7 @@ from .._sde.transitions import Transition
 from .._smc.protocols import Draw, Particles, StepLaw
 from .._smc.weights import normalised
 from .audit import Audit, EarlySteps, strength
-from .landing import LANDED, Landing, Line, prior_across
+from .landing import LANDED, Landing, NoiseLine, prior_across
 from .window import SECANT_STEP, Shape, Window
 
 _PLAN, _COMMITTED = "early_noise", "has_landed_early"
@@ -50,7 +50,7 @@ class EarlyLanding(Landing):
         frame = torch.nn.functional.pad(self.aim.framed(slopes), (0, window.size - window.d))
         free, log_free = prior_across(frame, quick_normal((num, window.size), frame, generator))
         y = by_row(self.aim.y, free).masked_fill(committed[:, None], math.nan)  # They need no other root.
-        line = Line(window.ahead, transition, free, log_free, frame, y)
+        line = NoiseLine(window.ahead, transition, free, log_free, frame, y)
         noise, log_weight, landed = self._land_some(window, line, particles, generator)
         log_weight = log_weight - log_free
 
@@ -77,13 +77,17 @@ class EarlyLanding(Landing):
         return Draw(noise, torch.where(committed, 0, log_weight), changed)
 
     def _land_some(
-        self, window: Window, line: Line, particles: Particles, generator: torch.Generator | None
+        self, window: Window, line: NoiseLine, particles: Particles, generator: torch.Generator | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """As `_land`. Few of the roots would be taken, so Russian roulette decides who looks for one."""
         if window.first in (self.steps[0], window.last):
             return self._land(window, line, None, generator)
-        hopes = (self._nearness(window, line) + particles.log_weights.detach()).view(particles.groups, -1)
-        chances = (normalised(hopes) * (_SEARCHING * hopes.shape[1])).clamp(_LEAST_CHANCE, 1).flatten()
+        log_scores = (self._nearness(window, line) + particles.log_weights.detach()).view(
+            particles.groups, -1
+        )
+        chances = (
+            (normalised(log_scores) * (_SEARCHING * log_scores.shape[1])).clamp(_LEAST_CHANCE, 1).flatten()
+        )
         searches = (uniform(chances.shape, chances, generator) < chances) & line.y[:, 0].isfinite()
         noise, log_weight, landed = line.free.clone(), torch.full_like(chances, -math.inf), searches.clone()
         if len(rows := searches.nonzero()[:, 0]):
@@ -93,7 +97,7 @@ class EarlyLanding(Landing):
         return noise, log_weight - chances.log(), landed
 
     @torch.no_grad()
-    def _nearness(self, window: Window, line: Line) -> Tensor:
+    def _nearness(self, window: Window, line: NoiseLine) -> Tensor:
         """About the log density of the least noise after which the next step is faint."""
         nearness, zero = torch.full_like(line.y[:, 0], -math.inf), torch.zeros_like(line.free[:, : window.d])
         for sds in _PROBES:
@@ -118,7 +122,7 @@ class EarlyLanding(Landing):
                 slopes = self.aim.ahead.slopes(transition, noise, step)
         return slopes.masked_fill(~slopes.isfinite(), 0)
 
-    def _miss(self, window: Window, line: Line, a: Tensor) -> Tensor:
+    def _miss(self, window: Window, line: NoiseLine, a: Tensor) -> Tensor:
         """NaN where this step is faint, or a later one is not. The first that is tried takes the rest."""
         transition, steps = line.transition, line.noise(a).unflatten(1, (-1, window.d))
         rows, miss = torch.arange(len(a), device=a.device), torch.full_like(a, math.nan)

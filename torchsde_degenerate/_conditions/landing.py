@@ -37,7 +37,7 @@ _PROBE_SD = 2.5  # Of the point at which a line is checked. It is wide, to cover
 
 
 @dataclass
-class Line:
+class NoiseLine:
     """The noise w⊥ + Qᵀa of each particle, as a function of a. `log_free` is the log density of w⊥."""
 
     ahead: Ahead
@@ -47,9 +47,11 @@ class Line:
     frame: Tensor
     y: Tensor
 
-    def select(self, rows: Tensor) -> Line:
+    def select(self, rows: Tensor) -> NoiseLine:
         frame, y = (one if len(one) == 1 else one[rows] for one in (self.frame, self.y))
-        return Line(self.ahead, self.transition.select(rows), self.free[rows], self.log_free[rows], frame, y)
+        return NoiseLine(
+            self.ahead, self.transition.select(rows), self.free[rows], self.log_free[rows], frame, y
+        )
 
     def noise(self, a: Tensor) -> Tensor:
         return self.free + matvec(self.frame.mT, a)
@@ -124,7 +126,7 @@ class Aim:
             (frame[:, -1:] != 0).any(2, keepdim=True), frame, self.frame[..., : frame.shape[2]]
         )
 
-    def line(self, transition: Move, law: StepLaw | None, xi: Tensor) -> tuple[Line, Tensor]:
+    def line(self, transition: Move, law: StepLaw | None, xi: Tensor) -> tuple[NoiseLine, Tensor]:
         """With w⊥ made from the standard normals `xi`, by `law` if it has one step. Also ∂G/∂a at zero."""
         slopes = self.slopes(transition, len(xi))
         frame = self.framed(slopes)
@@ -134,9 +136,11 @@ class Aim:
             free, log_free = (
                 prior_across(frame, xi) if law is None or self.ahead.later else law.across(frame, xi)
             )
-        return Line(self.ahead, transition, free, log_free, frame, for_rows(self.y, xi)), slopes @ frame.mT
+        return NoiseLine(
+            self.ahead, transition, free, log_free, frame, for_rows(self.y, xi)
+        ), slopes @ frame.mT
 
-    def solved(self, line: Line, slopes: Tensor, probe: Tensor) -> tuple[Root, Tensor, Tensor]:
+    def solved(self, line: NoiseLine, slopes: Tensor, probe: Tensor) -> tuple[Root, Tensor, Tensor]:
         """The root if the values are affine in a, the miss at zero, and where a `probe` shows a bend."""
         miss, probe = line.miss(torch.zeros_like(probe)), _PROBE_SD * probe
         error = (line.miss(probe) - miss - matvec(slopes, probe)).abs()
@@ -189,7 +193,7 @@ class Landing:
         return self.along(line, root, memory[LANDED], generator)
 
     def along(
-        self, line: Line, root: Root | Roots | None, landed: Tensor, generator: torch.Generator | None
+        self, line: NoiseLine, root: Root | Roots | None, landed: Tensor, generator: torch.Generator | None
     ) -> Draw:
         """The window's first step. Without a `root`, one is sought on a curve, after any `Roots` so far."""
         noise, log_weight, hits = self._land(self.window, line, root, generator)
@@ -204,11 +208,11 @@ class Landing:
         line = self.aim.line(transition, None, noise)[0]
         return self._differentiably(self.window, line, matvec(line.frame, noise))
 
-    def _miss(self, window: Window, line: Line, a: Tensor) -> Tensor:
+    def _miss(self, window: Window, line: NoiseLine, a: Tensor) -> Tensor:
         return line.miss(a)
 
     def _land(
-        self, window: Window, line: Line, root: Root | Roots | None, generator: torch.Generator | None
+        self, window: Window, line: NoiseLine, root: Root | Roots | None, generator: torch.Generator | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The window's noise, its log weight, and where it is sure to hit."""
         with torch.no_grad():
@@ -222,7 +226,7 @@ class Landing:
         return noise, log_weight, root.hits
 
     def _solve_curve(
-        self, window: Window, line: Line, roots: Roots | None, generator: torch.Generator | None
+        self, window: Window, line: NoiseLine, roots: Roots | None, generator: torch.Generator | None
     ) -> Root:
         shape, y = self.shape, by_row(line.y, line.free)
         if window.first == self.steps[0]:
@@ -247,7 +251,7 @@ class Landing:
         )
         return Root(*solver.draw(roots))
 
-    def _along(self, window: Window, line: Line, a: Tensor) -> Tensor:
+    def _along(self, window: Window, line: NoiseLine, a: Tensor) -> Tensor:
         """∂G/∂a, with a graph."""
         rows = torch.arange(len(a), device=a.device)
 
@@ -256,7 +260,7 @@ class Landing:
 
         return jacobian(misses, a, 1.0 if self.shape.is_affine else self.shape.delta, a.shape[1])
 
-    def _differentiably(self, window: Window, line: Line, a: Tensor) -> tuple[Tensor, Tensor]:
+    def _differentiably(self, window: Window, line: NoiseLine, a: Tensor) -> tuple[Tensor, Tensor]:
         """The noise and log weight at the root `a`, whose gradient the implicit function theorem gives."""
         with torch.no_grad():
             inverse = inverse_and_logdet(self._along(window, line, a))[0]
@@ -266,7 +270,7 @@ class Landing:
         return noise, line.transition.log_density(noise) - inverse_and_logdet(self._along(window, line, a))[1]
 
 
-def _for_kernel(line: Line, rows: Tensor) -> Line:
+def _for_kernel(line: NoiseLine, rows: Tensor) -> NoiseLine:
     """Those rows, with their groups built into its tables, and no number but in a tensor."""
     line = line.select(rows)
     own = cast(Transition, line.transition)

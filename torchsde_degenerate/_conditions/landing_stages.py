@@ -26,8 +26,8 @@ from .._sde.transitions import Step, Transition
 from .._smc.laws import GaussianLaw
 from .._smc.step import System
 from .audit import may_be_faint
-from .landing import LANDED, Aim, Landing, Line, Root
-from .roots import MOST_ITERATIONS, START_SD, Roots, Search
+from .landing import LANDED, Aim, Landing, NoiseLine, Root
+from .roots import MOST_ITERATIONS, START_SD, Roots, RootSearch
 
 _STARTS = 2  # Of a search for the root on a curve: zero, and a random one.
 
@@ -120,7 +120,7 @@ def _landed(
     return _drawn(line, root, has_landed) | {"seen": seen, FLAG: is_bent}
 
 
-def _drawn(line: Line, root: Root, has_landed: Tensor) -> dict[str, Any]:
+def _drawn(line: NoiseLine, root: Root, has_landed: Tensor) -> dict[str, Any]:
     noise, d = line.noise(root.a), line.transition.d
     return {
         "noise": noise[:, :d],
@@ -153,12 +153,12 @@ def _aimed(
     )
     return {
         "seen": seen,
-        "search": _by_lane(Search.at(torch.stack([zero, START_SD * probe], 1).flatten(0, 1))),
+        "search": _by_lane(RootSearch.at(torch.stack([zero, START_SD * probe], 1).flatten(0, 1))),
     }
 
 
 def _searched(
-    aim: Aim, h: Tensor, skew: Step | None, x: Tensor, b: Tensor, sigma: Sigma, seen: Any, search: Search
+    aim: Aim, h: Tensor, skew: Step | None, x: Tensor, b: Tensor, sigma: Sigma, seen: Any, search: RootSearch
 ) -> dict[str, Any]:
     line, search = _line(aim, Transition(x, b, sigma, h, skew), seen), _by_search(search)
     limits = aim.limits(by_row(aim.y, search.a), by_row(aim.rounding, search.a))
@@ -167,7 +167,7 @@ def _searched(
 
 
 def _landed_on_curve(
-    aim: Aim, h: Tensor, skew: Step | None, x: Tensor, b: Tensor, sigma: Sigma, seen: Any, search: Search
+    aim: Aim, h: Tensor, skew: Step | None, x: Tensor, b: Tensor, sigma: Sigma, seen: Any, search: RootSearch
 ) -> dict[str, Any]:
     """On the root that is found from zero. The flag says that the random start found another."""
     line, roots = _line(aim, Transition(x, b, sigma, h, skew), seen), _by_search(search).roots(_STARTS)
@@ -179,17 +179,17 @@ def _landed_on_curve(
     return _drawn(line, root, seen[-1]) | {FLAG: is_other}
 
 
-def _line(aim: Aim, transition: Move, seen: Any) -> Line:
+def _line(aim: Aim, transition: Move, seen: Any) -> NoiseLine:
     *_, free, log_free, frame, _ = seen
-    return Line(aim.ahead, transition, free, log_free, frame, by_row(aim.y, free))
+    return NoiseLine(aim.ahead, transition, free, log_free, frame, by_row(aim.y, free))
 
 
-def _by_lane(search: Search) -> Search:
-    return Search(*(one.unflatten(0, (-1, _STARTS)) for one in search))
+def _by_lane(search: RootSearch) -> RootSearch:
+    return RootSearch(*(one.unflatten(0, (-1, _STARTS)) for one in search))
 
 
-def _by_search(search: Search) -> Search:
-    return Search(*(one.flatten(0, 1) for one in search))
+def _by_search(search: RootSearch) -> RootSearch:
+    return RootSearch(*(one.flatten(0, 1) for one in search))
 
 
 def _planned(d: int, plan: Tensor) -> dict[str, Tensor]:

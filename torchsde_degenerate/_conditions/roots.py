@@ -65,7 +65,7 @@ class Limits(NamedTuple):
         return self._replace(rounding=self.rounding[rows], enough=self.enough[rows])
 
 
-class Search(NamedTuple):
+class RootSearch(NamedTuple):
     """Where Newton's method stands, from one start. It has `found` a root, or `is_going`, or has failed."""
 
     a: Tensor
@@ -80,7 +80,7 @@ class Search(NamedTuple):
     is_going: Tensor
 
     @classmethod
-    def at(cls, a: Tensor) -> Search:
+    def at(cls, a: Tensor) -> RootSearch:
         zero, one = torch.zeros_like(a), torch.ones_like(a[:, 0])
         slopes = a.new_zeros(*a.shape, a.shape[1])
         return cls(
@@ -108,7 +108,7 @@ class Search(NamedTuple):
         )
         return Roots(*(one.unflatten(0, (-1, starts)) for one in columns))
 
-    def improved(self, miss: Callable[[Tensor], Tensor], limits: Limits, is_traced: bool) -> Search:
+    def improved(self, miss: Callable[[Tensor], Tensor], limits: Limits, is_traced: bool) -> RootSearch:
         """A step is kept only if it brings the miss down."""
         unit, rounding, enough, _ = (for_rows(one, self.a) for one in limits)
         trial = torch.addcmul(self.a, self.step, self.share[:, None])
@@ -127,10 +127,10 @@ class Search(NamedTuple):
         share = a.new_tensor(_RETREATS)[retreat.long()] * (self.longest / length).clamp_max(1)
         is_going = self.is_going & ~found & length.isfinite() & (failures < len(_RETREATS))
         best = torch.where(better, size, self.best)
-        return Search(a, missed, slopes, step, share, 2 * self.longest, best, failures, found, is_going)
+        return RootSearch(a, missed, slopes, step, share, 2 * self.longest, best, failures, found, is_going)
 
 
-def _improved(line: Any, limits: Limits, search: Search) -> dict[str, Any]:
+def _improved(line: Any, limits: Limits, search: RootSearch) -> dict[str, Any]:
     search = search.improved(line.miss, limits, True)
     return {"search": search, FLAG: search.is_going}
 
@@ -253,12 +253,12 @@ class Solver:
         searches = [
             self._newton(own, some.flatten(0, 1)) for own, some in zip(rows.split(chunk), starts.split(chunk))
         ]
-        found = searches[0] if len(searches) == 1 else Search(*map(torch.cat, zip(*searches)))
+        found = searches[0] if len(searches) == 1 else RootSearch(*map(torch.cat, zip(*searches)))
         return found.roots(starts.shape[1])
 
-    def _newton(self, rows: Tensor, a: Tensor) -> Search:
+    def _newton(self, rows: Tensor, a: Tensor) -> RootSearch:
         """From the starts `a`, which are in equal runs for the particles in `rows`."""
-        result = Search.at(a)
+        result = RootSearch.at(a)
         if self.line is not None:
             tables = fixed({"line": self.line(rows), "limits": self.limits.select(rows)})
             kernel, state = (
@@ -270,13 +270,13 @@ class Solver:
         rows, todo, result = (
             by_row(rows, a),
             torch.arange(len(a), device=a.device),
-            Search(*(one.clone() for one in result)),
+            RootSearch(*(one.clone() for one in result)),
         )
         todo = todo[self.miss(rows, a).isfinite().all(1)] if self.is_sparse else todo
         for _ in range(MOST_ITERATIONS):
             if not len(todo):
                 break
-            own = Search(*(one[todo] for one in result))
+            own = RootSearch(*(one[todo] for one in result))
             own = own.improved(partial(self.miss, rows[todo]), self.limits.select(rows[todo]), False)
             for table, values in zip(result, own):
                 table[todo] = values

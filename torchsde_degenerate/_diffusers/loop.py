@@ -22,7 +22,7 @@ from .._base.limits import check_memory
 from .._smc.genealogy import Families
 from .._smc.protocols import Condition, Draw
 from .._smc.step import unborn
-from .._smc.stepwise import Proposal, Transition, step
+from .._smc.stepwise import PlainProposal, PlainTransition, step
 from .images import as_output
 
 _COUNT_ARGUMENTS = ("num_images_per_prompt", "batch_size")
@@ -90,7 +90,9 @@ class Loop:
             images = torch.from_numpy(images).permute(0, 3, 1, 2).contiguous()
         return check_finite(images).to(self.particles.x.device)
 
-    def advance(self, x: Tensor, transition: Transition, condition: Condition, proposal: Proposal) -> None:
+    def advance(
+        self, x: Tensor, transition: PlainTransition, condition: Condition, proposal: PlainProposal
+    ) -> None:
         particles = replace(self.particles, x=x.flatten(1))
         self.particles = step(
             transition, condition, proposal, self.k, particles, self.generator, [self.families]

@@ -31,7 +31,7 @@ _MOST_NOISE = 1e6  # Such a y says nothing, and the square of more could overflo
 _LARGEST_MISS = 2e-4  # In [−1, 1].
 
 
-class Solution(NamedTuple):
+class Update(NamedTuple):
     """For a residual r of y, and a covariance C of the image.
 
     Attributes:
@@ -53,7 +53,7 @@ class Effort(NamedTuple):
     widest_std: Tensor | None = None
 
 
-class Measurement:
+class LinearMeasurement:
     """`y` for each of the images `like`, which are in [−1, 1] and grouped by input.
 
     Each input's A is scaled to a norm of one. Its values are flat, and padded with zeros to one length.
@@ -92,7 +92,7 @@ class Measurement:
 
     def solve(
         self, residual: Tensor, std: Tensor | float, steps: int = _SOLVER_STEPS, is_watched: bool = True
-    ) -> Solution:
+    ) -> Update:
         """The Gaussian update under a covariance C that gives each cosine coefficient the deviation `std`.
 
         It comes from the least (a, b) for which A std a + s b = r. Conjugate gradients find that in their
@@ -126,7 +126,7 @@ class Measurement:
             if is_watched and k % _ROUND == 0 and not is_open.any():
                 break
             direction = gradient.addcmul_(torch.where(is_open, slope / before, 0), direction)
-        return Solution(solution[:, :n].view(shape), _power(solution)[:, 0], residual)
+        return Update(solution[:, :n].view(shape), _power(solution)[:, 0], residual)
 
     def corrected(self, x: Tensor, std: Tensor | float, steps: int = _SOLVER_STEPS) -> Tensor:
         """`x` after the Gaussian update on y."""

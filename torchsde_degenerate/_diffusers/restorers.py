@@ -25,7 +25,7 @@ from .._base.random import choose
 from .._smc.protocols import Condition, Draw, Memory, Particles
 from .._smc.weights import normalised
 from .loop import Drawn, Loop, check_finite, defensive, is_latent
-from .measurement import Measurement
+from .measurement import LinearMeasurement
 from .operators import Inputs
 from .samplers import check_step, gaussian_step, is_deterministic, predicted_clean, replacement, step_std
 from .sizes import own_size, resize_call
@@ -110,7 +110,7 @@ class _Restoring(Loop):
                     raise ValueError(
                         f"restore needs images (N, C, {size}); this pipeline draws {tuple(x.shape)}."
                     )
-                self.measurement = Measurement(self.inputs, self.noise_std, x)
+                self.measurement = LinearMeasurement(self.inputs, self.noise_std, x)
                 self.power = power_spectrum(*x.shape[1:])
                 self.measurement.check_reachable()
             output = check_finite(arguments["model_output"]).to(x.dtype)

@@ -23,7 +23,7 @@ from .._base.substitution import changed
 from .._exits.bridge import ExitBridge
 from .._exits.likelihood import MOST_HALVINGS, check_reached
 from .._exits.nodes import Nodes
-from .._exits.paths import PANELS, REPLICATES, Paths, allotted, pilot
+from .._exits.paths import PANELS, REPLICATES, TrialPaths, allotted, pilot
 from .._exits.process import ROUNDING
 from .._exits.renewal import solved
 from .._exits.simulation import some_trials
@@ -168,7 +168,9 @@ class ExitSearch:
         generator = make_generator(self.seed, rows.device)
         found = pilot(process, nodes, values, self.halvings, generator)
         counts = allotted(found, nodes.influences(found.values, "sum"), error, self.effort)
-        runs = Paths(process, nodes, values, self.halvings, found.reference).log_densities(counts, generator)
+        runs = TrialPaths(process, nodes, values, self.halvings, found.reference).log_densities(
+            counts, generator
+        )
         return nodes.log_likelihoods(jackknifed(runs))
 
     def defined(self, u: Tensor) -> Tensor:

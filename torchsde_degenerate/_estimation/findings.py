@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from .objective import Objective
-from .refinement import Summit
+from .refinement import Optimum
 
 
 @dataclass
@@ -20,7 +20,7 @@ class Findings:
     height: float  # The log likelihood.
     failure: str | None = None
     notes: list[str] = field(default_factory=list)
-    summit: Summit | None = None
+    optimum: Optimum | None = None
     grid_error: float = 0.0
     height_error: float = math.nan  # From Monte Carlo.
 

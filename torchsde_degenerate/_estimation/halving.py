@@ -25,7 +25,7 @@ from .effort import PRECISION, log_likelihood
 from .findings import Findings
 from .newton import Quadratic, Undefined, jackknife
 from .objective import Objective
-from .refinement import SHIFT, Summit, refine, resumed
+from .refinement import SHIFT, Optimum, refine, resumed
 
 _MOST_HALVINGS = 6
 _TRIED_DRAWS, _OFFSETS = 96, [half / 2 for half in range(-8, 9)]  # And points on a line, in posterior sds.
@@ -36,8 +36,8 @@ _ROUGHLY = 0.2  # In sds: how well a peak is placed at which the steps are first
 _UNRESOLVED = 10.0  # Tolerances: the least error that is put down to steps which pass over a feature.
 UNSOUND = 0.3  # In standard errors: an error from the steps at which the search has not converged.
 
-# Finds the peak near a quadratic, unless it is given a summit that will do.
-Solver = Callable[[Quadratic, Summit | None], Findings]
+# Finds the peak near a quadratic, unless it is given an optimum that will do.
+Solver = Callable[[Quadratic, Optimum | None], Findings]
 
 
 class _Rung(NamedTuple):
@@ -48,18 +48,18 @@ class _Rung(NamedTuple):
 
 
 def on_fine_steps(
-    objective: Objective, local: Quadratic, solve: Solver, is_thrifty: bool = False
+    objective: Objective, local: Quadratic, solve: Solver, prefers_coarse: bool = False
 ) -> Findings:
     """Leaves the objective on the grid of the result.
 
-    That is the finer of the last two, unless `is_thrifty` and the coarser will do.
+    That is the finer of the last two, unless `prefers_coarse` and the coarser will do.
     """
     objective.adapt()
     if objective.surface.has_defences and objective.may_halve:  # Paths will be dear.
         with suppress(Undefined):
             local = _ahead(objective, local)
     found = solve(local, None)
-    if objective.steps is None or found.summit is None:
+    if objective.steps is None or found.optimum is None:
         return found
     rungs, model = [_measured(found)], objective.surface.model
     with model.running():
@@ -68,22 +68,24 @@ def on_fine_steps(
             model.dynamics.jumps_in(objective.unknowns.parameters),
         )
     for _ in range(_MOST_HALVINGS):
-        coarse, summit, grid = found, found.summit, objective.grid
-        assert summit is not None
+        coarse, optimum, grid = found, found.optimum, objective.grid
+        assert optimum is not None
         objective.announce("halving the steps")
         objective.halve()
         if (
-            found := solve(summit.local, resumed(objective, summit, PRECISION * (1 + is_thrifty)))
-        ).summit is None:
+            found := solve(optimum.local, resumed(objective, optimum, PRECISION * (1 + prefers_coarse)))
+        ).optimum is None:
             return found
         rungs.append(_measured(found))
-        errors, rates = _errors(objective, local := found.summit.local, rungs, fastest)
+        errors, rates = _errors(objective, local := found.optimum.local, rungs, fastest)
         if _is_unresolved(objective):
             errors = errors.clamp_min(_UNRESOLVED)
         is_as_wide = (
-            is_thrifty or not has_jumps or _is_as_wide(coarse, found, summit.local.sd_error + local.sd_error)
+            prefers_coarse
+            or not has_jumps
+            or _is_as_wide(coarse, found, optimum.local.sd_error + local.sd_error)
         )
-        if is_thrifty and (errors * rates).max() <= 1:
+        if prefers_coarse and (errors * rates).max() <= 1:
             found, errors, objective.grid = coarse, errors * rates, grid
         if errors.max() <= 1 and is_as_wide or not objective.may_halve:
             break
@@ -178,8 +180,8 @@ def _changes(log_weights: Tensor, thetas: Tensor) -> Tensor:
 
 
 def _measured(found: Findings) -> _Rung:
-    assert found.summit is not None
-    local = found.summit.local
+    assert found.optimum is not None
+    local = found.optimum.local
     errors = jackknife(local.gradient @ local.covariance), jackknife(local.value)
     return _Rung(torch.cat([local.u + local.step, local.u.new_tensor([found.height])]), torch.hstack(errors))
 

@@ -14,10 +14,10 @@ from .._base.limits import MOST_PATHS
 from .._base.random import make_generator, uniform
 from .._proposals.model import Model
 from .._smc.weights import effective_size, normalised
-from .cohorts import Cohort
 from .kalman import is_gaussian
 from .laplace import Draws, Integrand, Peaks, climb, standard_draws
 from .mixture import sobol
+from .subsets import Subset
 from .surface import Coupling, Surface, subject_moments
 from .unknowns import Unknowns
 
@@ -58,7 +58,7 @@ def _is_noiseless(unknowns: Unknowns) -> bool:
         return is_constant and not dynamics.diffusion(dynamics.times[0], x).values().any()
 
 
-class Integrated(Surface):
+class IntegratedSurface(Surface):
     """Integrates around one peak of each subject's effects.
 
     Where that peak has a corner, or is not all of their law, it `_needs_paths` and is as any other surface.
@@ -72,7 +72,7 @@ class Integrated(Surface):
         return [*super().anchors(), self._peaks]
 
     def restore(self, anchors: Sequence[Any]) -> None:
-        super().restore([one for one in anchors if isinstance(one, Cohort)])
+        super().restore([one for one in anchors if isinstance(one, Subset)])
         self._anchor(next((one for one in anchors if isinstance(one, Peaks)), None))
 
     def settle(self, theta: Tensor) -> None:
@@ -86,12 +86,14 @@ class Integrated(Surface):
             super().settle(theta)
 
     def inherit(self, other: Surface) -> None:
-        if isinstance(other, Integrated) and other._peaks:  # Without any, its steps may have been too long.
+        if (
+            isinstance(other, IntegratedSurface) and other._peaks
+        ):  # Without any, its steps may have been too long.
             self._peaks, self._needs_paths, self._doubts = other._peaks, other._needs_paths, other._doubts
         if self._needs_paths:
             super().inherit(other)
 
-    def adapt(self, earlier: Sequence[Cohort] = ()) -> None:
+    def adapt(self, earlier: Sequence[Subset] = ()) -> None:
         with self.running():
             peaks, is_alone = self._highest()
             log_weights = self._drawn(self.centre[None], peaks, _PILOT_PAIRS, 1, make_generator(0, _CPU))[1]
@@ -136,7 +138,7 @@ class Integrated(Surface):
             return super()._effects(thetas, count, seed)
         generator, found = make_generator(seed, _CPU), []
         with self.running():
-            for part in self.cohorts:
+            for part in self.subsets:
                 peaks = self._climbed(thetas, self._peaks and self._peaks.select(part.rows), _SETTLING, part)
                 z, log_weights, _ = self._drawn(thetas, peaks, count // 2, 1, generator, False, part)
                 shares = normalised(log_weights).unflatten(0, (len(thetas), -1)) / len(thetas)
@@ -186,7 +188,7 @@ class Integrated(Surface):
     def _totals(self, peaks: Peaks) -> Tensor:
         return peaks.value.view(-1, len(self.model.data)).sum(1).cpu()
 
-    def _climbed(self, thetas: Tensor, start: Peaks | None, rounds: int, part: Cohort | None = None) -> Peaks:
+    def _climbed(self, thetas: Tensor, start: Peaks | None, rounds: int, part: Subset | None = None) -> Peaks:
         """For groups that are ordered by θ and then by subject."""
         model = self._at(part or self._whole, thetas)
         rows = torch.arange(len(model.data), device=model.data.device)
@@ -201,7 +203,7 @@ class Integrated(Surface):
         replicates: int,
         generator: torch.Generator,
         is_common: bool = False,
-        part: Cohort | None = None,
+        part: Subset | None = None,
     ) -> Draws:
         """Each replicate of each subject shifts Sobol's points at random, which makes them independent."""
         model, (groups, size) = self._at(part or self._whole, thetas), peaks.z.shape

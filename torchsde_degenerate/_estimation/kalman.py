@@ -40,7 +40,7 @@ def is_gaussian(model: Model, effects: Sequence[Tensor]) -> bool:
         return all(one.is_affine(effects) for one in calls if one is not None)
 
 
-class Filtered(NamedTuple):
+class FinalLaw(NamedTuple):
     """The law after the last datum, and the log likelihood."""
 
     mean: Tensor
@@ -64,7 +64,7 @@ class _Map(NamedTuple):
         )
 
 
-def filtered(model: Model, mean: Tensor, covariance: Tensor, z: Tensor) -> Filtered:
+def filtered(model: Model, mean: Tensor, covariance: Tensor, z: Tensor) -> FinalLaw:
     """From that law of the start in each lane. `z` has the random effects that are not a part of it."""
     if (term := model.evidence.given(model.data).gaussian) is None:
         raise ValueError("A noise_std has become zero.")
@@ -85,7 +85,7 @@ def filtered(model: Model, mean: Tensor, covariance: Tensor, z: Tensor) -> Filte
     ]
     state = State(len(z), z.device, mean=mean, covariance=covariance, z=z, total=torch.zeros_like(mean[:, 0]))
     state = Scan(stages, state, range(START, term.nodes[-1]), is_hot=True).run()
-    return Filtered(*(state[name] for name in Filtered._fields))
+    return FinalLaw(*(state[name] for name in FinalLaw._fields))
 
 
 def _schedule(chain: Chain) -> list[np.ndarray]:
@@ -131,7 +131,7 @@ def _composed(power: _Map, one: _Map) -> dict[str, _Map]:
 
 
 def _applied(power: _Map, mean: Tensor, covariance: Tensor) -> dict[str, Tensor]:
-    return dict(zip(Filtered._fields, power.applied(mean, covariance)))
+    return dict(zip(FinalLaw._fields, power.applied(mean, covariance)))
 
 
 def _squared(power: _Map) -> dict[str, _Map]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._base.limits import MOST_PATHS
-from .kalman import Filtered, filtered, is_gaussian
+from .kalman import FinalLaw, filtered, is_gaussian
 from .surface import Coupling, Surface, subject_moments
 from .unknowns import Unknowns
 
@@ -21,7 +21,7 @@ def is_linear(unknowns: Unknowns) -> bool:
     return not is_bent and is_gaussian(unknowns.model, [one.tensor for one in effects])
 
 
-class Linear(Surface):
+class KalmanSurface(Surface):
     """Its likelihood has no Monte Carlo error."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -54,7 +54,7 @@ class Linear(Surface):
         with self.running():
             return torch.cat([self._defined(work, some, ()) for some in thetas.split(size)])
 
-    def _filtered(self, thetas: Tensor) -> Filtered:
+    def _filtered(self, thetas: Tensor) -> FinalLaw:
         """For groups that are ordered by θ and then by subject."""
         model = self._at(self._whole, thetas)
         mean, covariance = model.chain.start.moments(len(model.data))

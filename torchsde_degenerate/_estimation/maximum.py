@@ -19,7 +19,7 @@ from .findings import Findings, masked, unfinished
 from .halving import on_fine_steps
 from .newton import FLAT, LEVEL, Quadratic, Undefined, ascend, jackknife, principal_axes, quadratic
 from .objective import Objective
-from .refinement import Summit, refine
+from .refinement import Optimum, refine
 from .scans import along
 from .search import Peak, Search
 
@@ -61,7 +61,7 @@ def maximise(search: Search) -> Findings:
         objective.move(objective.coordinates.u(found.theta))
     for rival, *_ in results[1:]:
         gap, u = found.height - rival.height, objective.coordinates.u(rival.theta)
-        if found.summit and _TIE < gap < _RIVAL and found.summit.local.distance_to(u) > 3:
+        if found.optimum and _TIE < gap < _RIVAL and found.optimum.local.distance_to(u) > 3:
             found.notes.append(
                 f"Another peak is only {gap:.2g} lower in log likelihood, which the standard errors do not "
                 f"show: {objective.named(rival.theta)}."
@@ -81,22 +81,22 @@ def _polished(objective: Objective, peak: Peak) -> Quadratic:
     return local
 
 
-def _maximum(objective: Objective, local: Quadratic, summit: Summit | None) -> Findings:
-    if summit is not None:
+def _maximum(objective: Objective, local: Quadratic, optimum: Optimum | None) -> Findings:
+    if optimum is not None:
         with suppress(Undefined, _Higher):
-            objective.keep(summit.local)
-            return _examined(objective, summit)
+            objective.keep(optimum.local)
+            return _examined(objective, optimum)
     objective.announce("maximising")
     for _ in range(_MOST_RESTARTS):
         try:
             _check_the_way(objective, local)
             local = _hold(objective, local)
-            summit = refine(objective, local)
-            moved, is_new = local.distance_to(summit.local.u), _is_weak(summit.local) & ~_is_weak(local)
+            optimum = refine(objective, local)
+            moved, is_new = local.distance_to(optimum.local.u), _is_weak(optimum.local) & ~_is_weak(local)
             if is_new.any() or (moved > 1 and not objective.held.isnan().all()):
-                local = summit.local
+                local = optimum.local
                 continue
-            return _examined(objective, summit)
+            return _examined(objective, optimum)
         except _Higher as higher:
             objective.move(higher.u)
             with suppress(Undefined):
@@ -160,16 +160,16 @@ def _hold(objective: Objective, local: Quadratic) -> Quadratic:
     return local
 
 
-def _examined(objective: Objective, summit: Summit) -> Findings:
-    local, is_held, is_idle = summit.local, ~objective.held.isnan(), objective.is_idle
+def _examined(objective: Objective, optimum: Optimum) -> Findings:
+    local, is_held, is_idle = optimum.local, ~objective.held.isnan(), objective.is_idle
     identity = torch.ones_like(local.u).diag()
     basis = identity[~is_held]
     axes = principal_axes(basis @ local.information[0] @ basis.T, 1.0)[1] @ basis
     axes = axes / axes.norm(dim=1, keepdim=True)
     curvatures = (axes @ local.information[0] * axes).sum(1)
-    is_flat = _flat_axes(objective, summit, curvatures, axes)
+    is_flat = _flat_axes(objective, optimum, curvatures, axes)
 
-    u = local.u + local.step * summit.has_arrived
+    u = local.u + local.step * optimum.has_arrived
     slopes, kept = objective.coordinates.slopes(local.u), axes[~is_flat]
     kept = kept * curvatures[~is_flat, None].abs().rsqrt()
     covariances = (
@@ -191,28 +191,28 @@ def _examined(objective: Objective, summit: Summit) -> Findings:
             f"estimates are uncertain by {local.peak_error:.2g} standard errors, and those by "
             f"{max(sd_errors, default=0):.0%}."
         )
-    elif not summit.has_arrived:
+    elif not optimum.has_arrived:
         failure = "it has not come to rest. Start again from these values."
-    height, error, summit = _measured_height(objective, summit, theta := objective.coordinates.theta(u))
+    height, error, optimum = _measured_height(objective, optimum, theta := objective.coordinates.theta(u))
     if math.isnan(height):
         failure = failure or "the weights of the paths are too uneven here to give a likelihood."
-    return Findings(theta, covariance, height, failure, summit=summit, height_error=error)
+    return Findings(theta, covariance, height, failure, optimum=optimum, height_error=error)
 
 
-def _measured_height(objective: Objective, summit: Summit, theta: Tensor) -> tuple[float, float, Summit]:
-    """The log likelihood at `theta` and its error, from its own run unless the `summit` is as precise."""
-    local = summit.local
+def _measured_height(objective: Objective, optimum: Optimum, theta: Tensor) -> tuple[float, float, Optimum]:
+    """The log likelihood at `theta` and its error, from its own run unless the `optimum` is as precise."""
+    local = optimum.local
     if (error := float(jackknife(local.value))) < allowed_error(objective):
-        return float(local.at(objective.coordinates.u(theta)[None])[0, 0]), error, summit
+        return float(local.at(objective.coordinates.u(theta)[None])[0, 0]), error, optimum
     height, error = log_likelihood(objective, theta)
-    return height, error, summit if math.isnan(height) else summit.at_height(height, error)
+    return height, error, optimum if math.isnan(height) else optimum.at_height(height, error)
 
 
-def _flat_axes(objective: Objective, summit: Summit, curvatures: Tensor, axes: Tensor) -> Tensor:
+def _flat_axes(objective: Objective, optimum: Optimum, curvatures: Tensor, axes: Tensor) -> Tensor:
     """Along which of `axes` the likelihood stays level, once the others are free to follow."""
-    local, is_flat = summit.local, torch.zeros_like(curvatures, dtype=torch.bool)
+    local, is_flat = optimum.local, torch.zeros_like(curvatures, dtype=torch.bool)
     # A response surface has seen the likelihood fall on all sides, unless its points were too close for that.
-    if not len(axes) or summit.batches and curvatures.min() > 1 and local.sd_error < _TRUSTED:
+    if not len(axes) or optimum.batches and curvatures.min() > 1 and local.sd_error < _TRUSTED:
         return is_flat
     spans = curvatures.clamp_min(1).rsqrt()
     moves = axes * spans[:, None]

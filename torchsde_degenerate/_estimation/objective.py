@@ -16,8 +16,8 @@ from .._ladder.climbing import TOLERANCE, TOLERANCE_PER_DATUM
 from .._sde.grid import Steps
 from .._smc.weights import jackknifed
 from .coordinates import Coordinates
-from .integrated import Integrated, is_integrable
-from .linear import Linear, is_linear
+from .integrated import IntegratedSurface, is_integrable
+from .linear import KalmanSurface, is_linear
 from .newton import Quadratic, jackknife
 from .priors import Prior
 from .surface import Coupling, Surface
@@ -64,7 +64,13 @@ class Objective:
         self.held = torch.full_like(coordinates.scales, math.nan)
         self.is_idle = ~self.held.isnan()
         self.steps = unknowns.steps
-        self._kind = Linear if is_linear(unknowns) else Integrated if is_integrable(unknowns) else Surface
+        self._kind = (
+            KalmanSurface
+            if is_linear(unknowns)
+            else IntegratedSurface
+            if is_integrable(unknowns)
+            else Surface
+        )
         self.surface = self._kind(unknowns, self.theta, self.steps, like=unknowns.model)
         self.is_smooth = self.surface.is_smooth
         self.count, self.is_faithful, self.spent = self.first_count, True, 0
@@ -152,7 +158,7 @@ class Objective:
             self.unknowns, theta, self.steps, self.keeps_paths
         )
         # Paths have other data where the intervals between exact states are not run side by side.
-        surface.adapt(() if self.keeps_paths else self.surface.cohorts)
+        surface.adapt(() if self.keeps_paths else self.surface.subsets)
         return surface
 
     def adapt(self) -> None:

@@ -34,7 +34,7 @@ from .mixture import Mixture, fit_mixture
 from .newton import Quadratic, Undefined, ascend, quadratic
 from .objective import Objective
 from .priors import Prior
-from .refinement import Summit, refine
+from .refinement import Optimum, refine
 from .search import Search
 from .weighing import Weighed, Weigher
 
@@ -54,7 +54,7 @@ _ROUGHLY = 0.2  # In sds: how well a peak is placed that only centres a proposal
 
 
 @dataclass(frozen=True)
-class Proposal:
+class ParameterProposal:
     """A defensive mixture: some draws of `mixture` have one factor, or all, drawn from the prior instead."""
 
     mixture: Mixture
@@ -92,7 +92,7 @@ class Importance:
     def __init__(
         self,
         weigher: Weigher,
-        proposal: Proposal,
+        proposal: ParameterProposal,
         generator: torch.Generator,
         redraw: Callable[[Tensor, Weighed], Tensor] | None = None,
     ) -> None:
@@ -103,8 +103,8 @@ class Importance:
         """With no draws, and the proposal as it stands."""
         self.weigher, mixture = weigher, self.proposal.mixture
         self.u, self.log_weights = mixture.means[:0], mixture.shares[:0]
-        self._proposals: list[tuple[Proposal, int]] = []
-        self._targets = self._hopes = self._densities = self.log_weights
+        self._proposals: list[tuple[ParameterProposal, int]] = []
+        self._targets = self._ceilings = self._densities = self.log_weights
         self._undefined = 0
 
     @property
@@ -139,7 +139,7 @@ class Importance:
                 favoured = self.log_weights + (self._outlyingness().log1p() if is_swayed else 0)
                 weights = normalised(tempered(favoured, 8 * (self.u.shape[1] + 1)))
                 mixture = fit_mixture(self.u[weights > 0], weights[weights > 0], self.generator)
-                self.proposal = Proposal(mixture.joined(first.mixture, _KEPT), first.prior)
+                self.proposal = ParameterProposal(mixture.joined(first.mixture, _KEPT), first.prior)
             needed = max(
                 _FIRST_DRAWS // 2,
                 int(1.05 * (wanted - self.size) / max(share, 0.01)),
@@ -153,9 +153,9 @@ class Importance:
                 f"{HEAVIEST_TAIL} is sound). Fix some parameters, give tighter priors, or write the model in "
                 "parameters that the data determine one by one."
             )
-        hopes = self._hopes - self._densities
-        if (hopes.logsumexp(0) - self.log_weights.logsumexp(0)).exp() > _MOST_UNKNOWN:
-            where = objective.named(objective.coordinates.theta(self.u[hopes.argmax()]))
+        ceilings = self._ceilings - self._densities
+        if (ceilings.logsumexp(0) - self.log_weights.logsumexp(0)).exp() > _MOST_UNKNOWN:
+            where = objective.named(objective.coordinates.theta(self.u[ceilings.argmax()]))
             raise RuntimeError(
                 f"The posterior cannot be trusted: no guide gives a precise likelihood at {where}, although "
                 f"such values may matter. Give priors that exclude them. {objective.surface.error or ''}"
@@ -175,15 +175,15 @@ class Importance:
 
     def _extend(self, num: int) -> float:
         """Gives the effective share of the new draws."""
-        u, stations = self.proposal.draw(num, self.generator), self.weigher.stations
+        u, samplers = self.proposal.draw(num, self.generator), self.weigher.samplers
         log_prior, kinds = self.weigher.objective.log_prior(u), self.proposal.log_kinds(u)
         rest = (log_prior - kinds.logsumexp(0)).nan_to_num(-math.inf, -math.inf, -math.inf)
-        for station in stations:
-            station.surface.take_failures()
+        for sampler in samplers:
+            sampler.surface.take_failures()
         weighed = self.weigher.weigh(u, rest, self.log_evidence, self.generator)
         # Errors count where the posterior reaches, and not where only the prior does.
         is_lost = (weighed.log_likelihoods == -math.inf) & (rest > -math.inf) & (kinds.argmax(0) == 0)
-        self._undefined += min(int(is_lost.sum()), sum(one.surface.take_failures() for one in stations))
+        self._undefined += min(int(is_lost.sum()), sum(one.surface.take_failures() for one in samplers))
         values = weighed.log_likelihoods if self.redraw is None else self.redraw(u, weighed)
         values = values - self.weigher.false_gains(
             u, values, values + rest - log_mean(values + rest), self.generator
@@ -193,7 +193,7 @@ class Importance:
         densities = [one.log_density(every) + math.log(count / len(every)) for one, count in proposals]
         self._proposals, self._densities = proposals, torch.stack(densities).logsumexp(0)
         self._targets = torch.cat([self._targets, values + log_prior])
-        self._hopes = torch.cat([self._hopes, weighed.hopes + log_prior])
+        self._ceilings = torch.cat([self._ceilings, weighed.ceilings + log_prior])
         self.u, self.log_weights = every, self._targets - self._densities
         return float(effective_size(values + rest)) / num
 
@@ -217,8 +217,8 @@ def prepare(search: Search) -> tuple[Importance, Findings]:
     objective.surface.restore(search.leading()[0].anchors)
     objective.keep(peaks[0])
     at_peak = on_fine_steps(objective, peaks[0], partial(_peak, objective), True)
-    if at_peak.summit is not None:  # Other peaks keep the heights that the Gaussian model gave them.
-        local = at_peak.summit.local
+    if at_peak.optimum is not None:  # Other peaks keep the heights that the Gaussian model gave them.
+        local = at_peak.optimum.local
         peaks[0] = replace(local, value=peaks[0].value)
     objective.announce("sampling")
     roots = torch.stack([torch.linalg.cholesky(local.covariance) for local in peaks])
@@ -226,7 +226,7 @@ def prepare(search: Search) -> tuple[Importance, Findings]:
     shares = torch.lerp(masses.softmax(0), torch.full_like(masses, 1 / len(masses)), _KEPT)
     mixture = Mixture(shares, torch.stack([local.u for local in peaks]), roots)
     importance = Importance(
-        Weigher(objective, peaks), Proposal(mixture, objective.prior), objective.generator
+        Weigher(objective, peaks), ParameterProposal(mixture, objective.prior), objective.generator
     )
     return importance, at_peak
 
@@ -245,17 +245,17 @@ def fit_steps(importance: Importance, at_peak: Findings) -> None:
         at_peak.grid_error = max(at_peak_error, judged(objective, at_peak, errors).grid_error)
 
 
-def _peak(objective: Objective, local: Quadratic, summit: Summit | None) -> Findings:
+def _peak(objective: Objective, local: Quadratic, optimum: Optimum | None) -> Findings:
     """By paths, where the steps are to be judged or the Gaussian model is poor."""
     found = unfinished(objective, "")
     found.failure = None
     if objective.steps is None and objective.follows_model:
         return found
     with suppress(Undefined):
-        found.summit = summit or refine(
+        found.optimum = optimum or refine(
             objective, local, _ROUGHLY if objective.steps is None else 2 * PRECISION
         )
-        found.height = found.summit.local.top
+        found.height = found.optimum.local.top
     return found
 
 
@@ -264,11 +264,11 @@ def summarise(importance: Importance, at_peak: Findings, interruption: str = "")
     weights, thetas = weights[weights > 0], objective.coordinates.theta(importance.u[weights > 0])
     mean = weights @ thetas
     found = replace(
-        at_peak, theta=mean, covariance=((thetas - mean).T * weights) @ (thetas - mean), summit=None
+        at_peak, theta=mean, covariance=((thetas - mean).T * weights) @ (thetas - mean), optimum=None
     )
     if interruption:
         return replace(found, height=math.nan, failure=f"it {interruption}, so the ESS is low.")
-    if faults := [one.surface.fault for one in importance.weigher.stations if one.surface.fault]:
+    if faults := [one.surface.fault for one in importance.weigher.samplers if one.surface.fault]:
         found.notes.append(
             f"Your code raised {faults[0]!r:.200} at some values that the priors allow. They count as "
             "impossible."

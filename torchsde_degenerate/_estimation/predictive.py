@@ -35,13 +35,13 @@ def posterior_paths(
     kept: list[list[Tensor]] = []
 
     def redraw(u: Tensor, weighed: Weighed) -> Tensor:
-        pieces, order = [], weighed.stations.argsort(stable=True).argsort()
-        for index in weighed.stations.unique().tolist():
-            station, thetas = (
-                weigher.stations[index],
-                weigher.objective.coordinates.theta(u[weighed.stations == index]),
+        pieces, order = [], weighed.samplers.argsort(stable=True).argsort()
+        for index in weighed.samplers.unique().tolist():
+            sampler, thetas = (
+                weigher.samplers[index],
+                weigher.objective.coordinates.theta(u[weighed.samplers == index]),
             )
-            values, xs, energy = station.surface.paths(thetas, REPLICATES * station.paths, draw_seed(own))
+            values, xs, energy = sampler.surface.paths(thetas, REPLICATES * sampler.paths, draw_seed(own))
             pieces.append((values.sum(1), xs.transpose(0, 1), energy))
         values, *paths = (torch.cat(parts)[order] for parts in zip(*pieces))
         kept.append(paths)

@@ -11,7 +11,7 @@ from torch import Tensor
 from .effort import SOUND, log_likelihood
 from .newton import Function, Quadratic, Undefined, ascend, jackknife, quadratic
 from .objective import Objective
-from .refinement import Summit, surrogate
+from .refinement import Optimum, surrogate
 from .scans import along
 
 _OPEN = 14.0  # In u, a factor of a million: a profile that has not fallen by there never does.
@@ -23,13 +23,13 @@ _MOST_POINTS, _MOST_STEPS, _MOST_CHECKS, _MOST_HALVINGS = 20, 12, 4, 2
 _INWARDS = (1.0, 2.0, 3.0, 4.0, 6.0, 8.0)  # In u: where a parameter on its boundary is tried.
 
 
-def profile_intervals(objective: Objective, summit: Summit, z: float) -> Tensor:
+def profile_intervals(objective: Objective, optimum: Optimum, z: float) -> Tensor:
     """`(p, 2)`. The profiles are traced on the corrected Gaussian model, and their ends checked by paths."""
     grid = objective.grid
     held, objective.held = objective.held, torch.full_like(objective.held, math.nan)
     try:
-        function = surrogate(objective, summit.correction) if summit.correction else objective.simulated
-        peak = quadratic(function, summit.local.u, summit.local) if held.isfinite().any() else summit.local
+        function = surrogate(objective, optimum.correction) if optimum.correction else objective.simulated
+        peak = quadratic(function, optimum.local.u, optimum.local) if held.isfinite().any() else optimum.local
         is_free = objective.coordinates.slopes(peak.u).any(1)
         sides = [
             _Side(objective, function, peak, held.isfinite(), j, sign, z)
@@ -39,7 +39,7 @@ def profile_intervals(objective: Objective, summit: Summit, z: float) -> Tensor:
         for side in sides:
             side.trace()
         lost = _halve(objective, peak, sides)
-        if summit.correction:
+        if optimum.correction:
             _check(objective, peak, [side for side in sides if all(side is not one for one in lost)], z)
         ends = objective.coordinates.theta(peak.u)[:, None].repeat(1, 2)
         ends[is_free] = peak.u.new_tensor([side.end() for side in sides]).view(-1, 2)

@@ -29,7 +29,7 @@ _MOST_ROUNDS, _MOST_STEPS = 12, 12
 _ASTRAY = 2.0  # In log likelihood, under that of the start.
 
 
-class Summit(NamedTuple):
+class Optimum(NamedTuple):
     """`correction` is what the Gaussian model has wrong, if that is little enough to follow it."""
 
     local: Quadratic
@@ -37,7 +37,7 @@ class Summit(NamedTuple):
     has_arrived: bool
     batches: Sequence[Batch] = ()  # Of the response surface that measured it, if one did.
 
-    def at_height(self, height: float, error: float) -> Summit:
+    def at_height(self, height: float, error: float) -> Optimum:
         """With the top of `local` measured again, to within that `error`."""
         value = self.local.value
         wanted = height - self.local.distance**2 / 2 + (value - value[0]) * error / jackknife(value)
@@ -52,56 +52,56 @@ def surrogate(objective: Objective, correction: Quadratic) -> Function:
     return lambda u: objective.approximate(u) + correction.at(u.clamp(correction.u - 1, correction.u + 1))
 
 
-def _followed(objective: Objective, local: Quadratic, correction: Quadratic) -> Summit:
+def _followed(objective: Objective, local: Quadratic, correction: Quadratic) -> Optimum:
     function = surrogate(objective, correction)
     objective.keep(found := ascend(function, quadratic(function, local.u, local), 2 * PRECISION, _MOST_STEPS))
-    return Summit(found, correction, found.distance < 4 * PRECISION)
+    return Optimum(found, correction, found.distance < 4 * PRECISION)
 
 
-def refine(objective: Objective, local: Quadratic, precision: float = PRECISION) -> Summit:
+def refine(objective: Objective, local: Quadratic, precision: float = PRECISION) -> Optimum:
     """Paths are added until the Monte Carlo error is within `precision`, or the work is at its limit."""
     q, centre, known = len(local.u), local.u, None
     points, sides = q * q + q + 1, int(q <= FEW)
     for _ in range(_MOST_ROUNDS):
         if not objective.follows_model:
             break
-        summit = None
+        optimum = None
         with suppress(Undefined):
-            summit = _corrected(objective, local, sides, known)
-        if summit is None:
+            optimum = _corrected(objective, local, sides, known)
+        if optimum is None:
             objective.is_faithful, local = False, _from_better_start(objective, local)
             break
-        is_curved = summit.has_arrived and summit.local.sd_error < precision
-        sides, known = 2, summit.correction if is_curved else None
-        if summit.local.distance_to(centre) > READAPT:
-            objective.keep(local := summit.local)
+        is_curved = optimum.has_arrived and optimum.local.sd_error < precision
+        sides, known = 2, optimum.correction if is_curved else None
+        if optimum.local.distance_to(centre) > READAPT:
+            objective.keep(local := optimum.local)
             centre, known = local.u, None
             objective.adapt()
             continue
-        count = needed(objective, excess := noise(objective, summit.local, precision), points)
+        count = needed(objective, excess := noise(objective, optimum.local, precision), points)
         if count and objective.count * points * (excess / 2) ** 2 > regression_paths(
             objective, q, 2 * precision
         ):
             objective.keep(local)
             break
-        objective.keep(local := summit.local)
+        objective.keep(local := optimum.local)
         if count:
             add_paths(objective, count)
-        elif summit.has_arrived:
-            return summit
+        elif optimum.has_arrived:
+            return optimum
     return _regressed(objective, local, precision)
 
 
 def _regressed(
     objective: Objective, local: Quadratic, precision: float, coarser: Sequence[Batch] = ()
-) -> Summit:
+) -> Optimum:
     local, has_arrived, batches = regressed(objective, local, precision, coarser)
     correction = None
     with suppress(Undefined):
         if objective.follows_model:
             correction = local - quadratic(objective.approximate, local.u, local)
             correction = correction if _mismatch(correction, local) < _FAITHFUL else None
-    return Summit(local, correction, has_arrived, batches)
+    return Optimum(local, correction, has_arrived, batches)
 
 
 def _from_better_start(objective: Objective, local: Quadratic) -> Quadratic:
@@ -124,21 +124,21 @@ def _gap(objective: Objective, u: Tensor) -> Tensor:
     return objective.simulated(u) - objective.approximate(u).nan_to_num(neginf=0)
 
 
-def resumed(objective: Objective, earlier: Summit, precision: float) -> Summit | None:
+def resumed(objective: Objective, earlier: Optimum, precision: float) -> Optimum | None:
     """The `earlier` peak on shorter steps, if little has changed. It then takes few paths, or none."""
-    (local, correction, _, batches), summit = earlier, None
+    (local, correction, _, batches), optimum = earlier, None
     with suppress(Undefined):
         # Long steps can make curvature noisy. It must not be carried on.
         if local.sd_error > 4 * PRECISION:
             return None
         if correction and _is_slight(objective, correction, local):
-            summit = _followed(objective, local, correction)._replace(batches=batches)
+            optimum = _followed(objective, local, correction)._replace(batches=batches)
         elif batches or not correction:
             objective.count = max(objective.first_count, objective.count // 3)
-            summit = _regressed(objective, local, precision, batches)
+            optimum = _regressed(objective, local, precision, batches)
         elif found := _remeasured(objective, local, correction):
-            summit = _followed(objective, local, _pooled(found, correction, local))
-    return summit if summit and summit.has_arrived and local.distance_to(summit.local.u) < 1 else None
+            optimum = _followed(objective, local, _pooled(found, correction, local))
+    return optimum if optimum and optimum.has_arrived and local.distance_to(optimum.local.u) < 1 else None
 
 
 def _is_slight(objective: Objective, correction: Quadratic, local: Quadratic) -> bool:
@@ -180,21 +180,21 @@ def _mismatch(correction: Quadratic, local: Quadratic, chance: float = 0) -> flo
     return float(torch.linalg.matrix_norm(errors[0], 2) - chance * jackknife(errors).max())
 
 
-def _corrected(objective: Objective, local: Quadratic, sides: int, known: Quadratic | None) -> Summit | None:
+def _corrected(objective: Objective, local: Quadratic, sides: int, known: Quadratic | None) -> Optimum | None:
     """The cross terms of a correction that is `known` need not be measured again."""
     correction = known and _remeasured(objective, local, known)
     correction = correction or differences(partial(_gap, objective), local, local.frame(WIDTH), sides)
     if _mismatch(correction, local, 2) > _FAITHFUL:
         return None
-    summit = _followed(objective, local, correction)
-    if local.distance_to(summit.local.u) > READAPT:  # The model may have led to where it is far off.
-        before, after = objective.simulated(torch.stack([local.u, summit.local.u]))[:, 0].tolist()
+    optimum = _followed(objective, local, correction)
+    if local.distance_to(optimum.local.u) > READAPT:  # The model may have led to where it is far off.
+        before, after = objective.simulated(torch.stack([local.u, optimum.local.u]))[:, 0].tolist()
         if not after > before - _ASTRAY:
             objective.keep(local)
             return None
     # The correction's own error grows with its size, and with the distance from where it was measured.
-    reach = max(float(local.distance_to(summit.local.u)), 0 if sides else 1)
+    reach = max(float(local.distance_to(optimum.local.u)), 0 if sides else 1)
     is_near = reach * max(_mismatch(correction, local, 1), 0.04) < max(
-        2.4 * PRECISION, summit.local.peak_error
+        2.4 * PRECISION, optimum.local.peak_error
     )
-    return summit._replace(has_arrived=summit.has_arrived and is_near)
+    return optimum._replace(has_arrived=optimum.has_arrived and is_near)

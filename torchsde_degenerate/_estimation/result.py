@@ -301,8 +301,8 @@ def report(
                 f"The maximum is on the boundary where {', '.join(one.name for one in matrix.pairs)} make a "
                 "singular matrix, so fewer effects fit as well. The standard errors take that as known."
             )
-    if findings.summit is not None and found.converged:
-        found._profile = partial(profile_intervals, objective, findings.summit)
+    if findings.optimum is not None and found.converged:
+        found._profile = partial(profile_intervals, objective, findings.optimum)
     if importance is not None:
         rows = systematic(normalised(importance.log_weights), num_draws, objective.generator)
         found.draws = unknowns.by_name(coordinates.theta(importance.u[rows]))

@@ -79,7 +79,7 @@ def fine_scan(
     return torch.from_numpy(np.interp(even, [0, *lengths], places.numpy())), wanted <= MOST_POINTS
 
 
-def summits(values: Tensor) -> Tensor:
+def local_maxima(values: Tensor) -> Tensor:
     """Which of a sequence are higher than the one before, and no lower than the next."""
     padded = torch.nn.functional.pad(values, (1, 1), value=-math.inf)
     return (values > padded[:-2]) & (values >= padded[2:])
@@ -88,7 +88,7 @@ def summits(values: Tensor) -> Tensor:
 def trough(places: Tensor, values: Tensor, centre: float) -> Tensor | None:
     """`(1,)`: the lowest place of the nearest deep valley of a scan, if it has one."""
     rims = torch.minimum(values.cummax(0).values, values.flip(0).cummax(0).values.flip(0))
-    found = places[summits(-values) & (rims - values > _DEEP) & values.isfinite()]
+    found = places[local_maxima(-values) & (rims - values > _DEEP) & values.isfinite()]
     return found[(found - centre).abs().argmin()][None] if len(found) else None
 
 

@@ -22,7 +22,7 @@ from .._sde.grid import Steps
 from .mixture import sobol
 from .newton import FEW, Quadratic, Undefined, ascend, jackknife, quadratic
 from .objective import Objective
-from .scans import REACH, along, fine_scan, images, ladder, summits, trough
+from .scans import REACH, along, fine_scan, images, ladder, local_maxima, trough
 
 RELEVANT = 10.0  # A peak this far below the best, in log mass, holds none of the posterior.
 _NEAR = 0.3  # In sds: where a climb ends,
@@ -311,7 +311,7 @@ class Search:
             low, high = torch.minimum(u - _NUDGE, draws[0]), torch.maximum(u + _NUDGE, draws[-1])
             for i in range(len(u)):  # The prior's own modes, such as a spike at zero.
                 line = along(u, i, draws[:, i])
-                others = torch.cat([line[summits(objective.log_prior(line))][:_MOST_MODES], others])
+                others = torch.cat([line[local_maxima(objective.log_prior(line))][:_MOST_MODES], others])
             is_likely = objective.log_prior(others) > objective.log_prior(u[None]) - 2 * RELEVANT
             others = others[is_likely][:_MOST_SCATTERED]
         others = torch.cat([others, self._scattered(start, num, u)])
@@ -335,10 +335,10 @@ class Search:
                 scans.append((opposite, i, line, self._values(along(opposite, i, line))))
         most = 2 * (_FRUITLESS if objective.prior is None else _MOST_MODES)
         for centre, i, places, height in scans:
-            is_summit = summits(height) & ((places != u[i]) | (centre is not u))
-            best = height[is_summit].argsort(descending=True)[:most]
-            points.append(along(centre, i, places[is_summit][best]))
-            values.append(height[is_summit][best])
+            is_top = local_maxima(height) & ((places != u[i]) | (centre is not u))
+            best = height[is_top].argsort(descending=True)[:most]
+            points.append(along(centre, i, places[is_top][best]))
+            values.append(height[is_top][best])
         ordered, order = torch.cat(values).sort(descending=True, stable=True)
         return torch.cat(points)[order][ordered > -math.inf], ordered[ordered > -math.inf]
 

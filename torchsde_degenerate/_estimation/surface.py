@@ -30,8 +30,8 @@ from .._smc.protocols import Observer
 from .._smc.weights import log_mean, normalised
 from .._training.series import Part, adapt
 from .approximation import BatchSmoother
-from .cohorts import Cohort
 from .intervals import side_by_side
+from .subsets import Subset
 from .unknowns import Unknowns, set_up
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ class Surface:
         is_exact: Whether that is the likelihood itself, so that no guide is needed.
         error: The last one that made some θ count as undefined.
         fault: The last of those that the user's code raised, other than to reject an argument.
-        is_hasty: Whether independent runs linearise only around the anchors, which halves a guide's cost.
+        linearises_once: Whether independent runs do so only around the anchors, which halves a guide's cost.
     """
 
     def __init__(
@@ -86,7 +86,7 @@ class Surface:
         self._faults = 0
         self._known: dict[tuple[float, ...], float] = {}  # What `approximate` gave, from these anchors:
         self._known_anchors: list[SeriesGuide | None] = []
-        self.cohorts, self.is_hasty, self._failures = list[Cohort](), False, 0
+        self.subsets, self.linearises_once, self._failures = list[Subset](), False, 0
         # A line through a jump in a random effect, as in a lag, would give a likelihood with false peaks.
         self.is_smooth = not self.model.dynamics.jumps_in(one.tensor for one in problem.effects)
         # Nothing that is drawn counts, if every step ends on a datum that is the whole state.
@@ -95,9 +95,9 @@ class Surface:
             for rows in self.model.evidence.alike(self.model.data):
                 model = self.model.for_rows(self.model.data, rows)
                 given = model.evidence.given(model.data)
-                self.cohorts.append(Cohort(rows, model, bool(given.sites())))
+                self.subsets.append(Subset(rows, model, bool(given.sites())))
                 self.is_smooth &= not any(term.is_all_or_nothing for term in given.terms)
-        if not any(part.has_sites for part in self.cohorts):
+        if not any(part.has_sites for part in self.subsets):
             raise ValueError(
                 "y holds no value that the noise can affect, so there is nothing to estimate from."
             )
@@ -110,11 +110,11 @@ class Surface:
     @property
     def has_poor_guide(self) -> bool:
         """Whether the paths have modes that no Gaussian guide covers."""
-        return any(part.has_poor_guide for part in self.cohorts)
+        return any(part.has_poor_guide for part in self.subsets)
 
     @property
     def has_defences(self) -> bool:
-        return any(part.has_defences for part in self.cohorts)
+        return any(part.has_defences for part in self.subsets)
 
     def raise_fault(self) -> None:
         if self.fault is not None:
@@ -125,12 +125,12 @@ class Surface:
         failures, self._failures = self._failures, 0
         return failures
 
-    def anchors(self) -> list[Cohort]:
-        return [replace(part) for part in self.cohorts]
+    def anchors(self) -> list[Subset]:
+        return [replace(part) for part in self.subsets]
 
-    def restore(self, anchors: Sequence[Cohort]) -> None:
+    def restore(self, anchors: Sequence[Subset]) -> None:
         """From `anchors`, whose sets may have been split since. Without any, the next fit starts afresh."""
-        for part in self.cohorts:
+        for part in self.subsets:
             own = next((one for one in anchors if (one.rows == part.rows[0]).any()), None)
             if own is not None and len(own.rows) > len(part.rows):
                 own = own.select(torch.searchsorted(own.rows, part.rows))
@@ -142,26 +142,26 @@ class Surface:
         Returns the factor by which the total variance falls.
         """
         variances, saved = variances.nan_to_num(1, 1), 0.0
-        for part in list(self.cohorts):
+        for part in list(self.subsets):
             *_, apart = self._replace(part, part.allocated(variances[part.rows.cpu()]))
             saved += float(variances[apart.rows.cpu()].sum()) * (1 - part.effort / apart.effort)
         return 1 / (1 - saved / float(variances.sum())) if saved else 1.0
 
-    def adapt(self, earlier: Sequence[Cohort] = ()) -> None:
+    def adapt(self, earlier: Sequence[Subset] = ()) -> None:
         """Take the guide and defences that `fit` would at `centre`, given the modes of `earlier` anchors."""
         if self.is_exact:
             return
         with self.running():
             known = [Part(one.rows, one.model.steered(guide=one.anchor)) for one in earlier]
-            for part, ready in zip(self.cohorts, adapt(self.model, self.model.data, _NEGLIGIBLE, known)):
+            for part, ready in zip(self.subsets, adapt(self.model, self.model.data, _NEGLIGIBLE, known)):
                 part.model, part.has_poor_guide = ready.model, ready.has_poor_guide
                 if isinstance(guide := ready.model.control.guide, SeriesGuide):
                     part.anchor = guide
-            self.cohorts = [one for part in self.cohorts for one in part.spared()]
+            self.subsets = [one for part in self.subsets for one in part.spared()]
 
     def defend(self, variances: Tensor) -> None:
         """`variances` `(B,)` are those of one path's weight."""
-        for part in self.cohorts:
+        for part in self.subsets:
             part.defend(variances[part.rows.cpu()])
 
     def inherit(self, other: Surface) -> None:
@@ -169,7 +169,7 @@ class Surface:
         if self.is_exact or len(other.model.data) != len(self.model.data):
             return
         with self.running(), suppress(ValueError):
-            self.cohorts = [part.carried_to(self.model) for part in other.cohorts]
+            self.subsets = [part.carried_to(self.model) for part in other.subsets]
 
     def settle(self, theta: Tensor) -> None:
         """Move the anchors to `theta`, if the model is defined there."""
@@ -177,7 +177,7 @@ class Surface:
             return
         try:
             with self.running():
-                for part in [one for one in self.cohorts if one.has_sites and not one.has_poor_guide]:
+                for part in [one for one in self.subsets if one.has_sites and not one.has_poor_guide]:
                     smoother = self._smoother(part, theta[None])
                     moved = part.anchor and smoother.refit(part.anchor, _SETTLING)
                     part.anchor = moved or smoother.fit(None, _SETTLING) or part.anchor
@@ -186,7 +186,7 @@ class Surface:
 
     def approximate(self, thetas: Tensor, is_cold: bool = False) -> Tensor:
         """`(G,)`, from the anchors, or with `is_cold` from a filter for each θ."""
-        anchors, keys = [part.anchor for part in self.cohorts], [(is_cold, *one) for one in thetas.tolist()]
+        anchors, keys = [part.anchor for part in self.subsets], [(is_cold, *one) for one in thetas.tolist()]
         if [*map(id, anchors)] != [*map(id, self._known_anchors)]:
             self._known_anchors, self._known = anchors, {}
         if fresh := list(dict.fromkeys(key for key in keys if key not in self._known)):
@@ -199,7 +199,7 @@ class Surface:
 
         def work(thetas: Tensor) -> Tensor:
             total = thetas.new_zeros(len(thetas))
-            for part in filter(lambda part: part.has_sites, self.cohorts):
+            for part in filter(lambda part: part.has_sites, self.subsets):
                 smoother = self._smoother(part, thetas)
                 belief = (
                     smoother._filtered() if is_cold or part.anchor is None else smoother.tiled(part.anchor)
@@ -220,7 +220,7 @@ class Surface:
         def work(thetas: Tensor) -> Tensor:
             generator = independent if coupling is Coupling.NONE else make_generator(seed, _CPU)
             values = thetas.new_zeros(len(thetas), replicates, subjects)
-            for part in self.cohorts:
+            for part in self.subsets:
                 guide, each = self._guide(part, thetas, coupling), len(thetas) * len(part.rows)
                 paths = part.paths(count)
                 at_once = max(1, min(MOST_PATHS // paths, 4 * self.at_once(1) * subjects) // each)
@@ -251,7 +251,7 @@ class Surface:
 
         def work(chosen: Tensor) -> Tensor:
             some = thetas[chosen := chosen.long()]
-            for part in self.cohorts:
+            for part in self.subsets:
                 guide = self._guide(part, some)
                 run, (history, _) = self._draw(part, some, guide, count, 1, generator, is_kept=True)
                 log_weights = run.log_weights
@@ -272,9 +272,9 @@ class Surface:
     def effects(self, thetas: Tensor, count: int, seed: int) -> dict[str, Tensor]:
         """By name, the subjects' posterior means and sds of a random effect, over all the `thetas`."""
         some, size = copy.copy(self), max(1, 4 * MOST_PATHS // (count * len(thetas)))
-        some.cohorts = [
+        some.subsets = [
             part.select(rows)
-            for part in self.cohorts
+            for part in self.subsets
             for rows in torch.arange(len(part.rows), device=part.rows.device).split(size)
         ]
         return _completely(partial(some._effects, thetas, count, seed))
@@ -283,7 +283,7 @@ class Surface:
         effects, generator = self.unknowns.problem.effects, make_generator(seed, _CPU)
         means = [one.tensor.new_zeros(2, len(self.model.data), *one.tensor.shape) for one in effects]
         with self.running():
-            for part in self.cohorts:
+            for part in self.subsets:
                 run = self._draw(part, thetas, self._guide(part, thetas), count, 1, generator)[0]
                 context, z = (
                     self._at(part, thetas).chain.context,
@@ -300,28 +300,28 @@ class Surface:
         return max(1, min(ROUND_BYTES // (8 * self._guide_values), MOST_PATHS // count) // subjects)
 
     @property
-    def _whole(self) -> Cohort:
-        return Cohort(torch.arange(len(self.model.data), device=self.model.data.device), self.model, True)
+    def _whole(self) -> Subset:
+        return Subset(torch.arange(len(self.model.data), device=self.model.data.device), self.model, True)
 
-    def _replace(self, part: Cohort, parts: list[Cohort]) -> list[Cohort]:
-        self.cohorts = [new for one in self.cohorts for new in (parts if one is part else [one])]
+    def _replace(self, part: Subset, parts: list[Subset]) -> list[Subset]:
+        self.subsets = [new for one in self.subsets for new in (parts if one is part else [one])]
         return parts
 
-    def _at(self, part: Cohort, thetas: Tensor, replicates: int = 1) -> Model:
+    def _at(self, part: Subset, thetas: Tensor, replicates: int = 1) -> Model:
         """With its groups ordered by θ, replicate and subject."""
         context = self.unknowns.context(part.model.chain.context, thetas, part.rows, replicates)
         return replace(part.model.within(context), y=part.model.data.repeat(len(thetas) * replicates, 1, 1))
 
-    def _smoother(self, part: Cohort, thetas: Tensor) -> BatchSmoother:
+    def _smoother(self, part: Subset, thetas: Tensor) -> BatchSmoother:
         model = self._at(part, thetas)
         sites = model.evidence.given(model.data).sites()
         return BatchSmoother(model.chain, model.evidence.observed, sites, len(model.data))
 
-    def _guide(self, part: Cohort, thetas: Tensor, coupling: Coupling = Coupling.NONE) -> SeriesGuide | None:
+    def _guide(self, part: Subset, thetas: Tensor, coupling: Coupling = Coupling.NONE) -> SeriesGuide | None:
         """A number of rounds that varied would make differences jump."""
         if part.anchor is None:
             return None
-        rounds = _ROUNDS if coupling is not Coupling.NONE else 1 if self.is_hasty else None
+        rounds = _ROUNDS if coupling is not Coupling.NONE else 1 if self.linearises_once else None
         smoother = self._smoother(part, thetas)
         modes = [smoother.guide(mode, part.has_poor_guide, rounds) for mode in part.anchor.modes]
         if isinstance(part.anchor, MixtureGuide):
@@ -330,7 +330,7 @@ class Surface:
 
     def _draw(
         self,
-        part: Cohort,
+        part: Subset,
         thetas: Tensor,
         guide: SeriesGuide | None,
         count: int,

@@ -23,10 +23,10 @@ _NOISE = 0.15  # The variance of a log likelihood, which costs about that share 
 _UNSOUND = 1.0  # and that from which it is not believed.
 _FAR = 3.0  # In sds, beyond the usual distance of a draw from its peak.
 _LEAST_PATHS, _MOST_PATHS, _PILOTS = 4, 2048, 16
-_MOST_STATIONS, _MOST_ATTEMPTS, _MOST_SETTLED = 12, 6, 6
+_MOST_SAMPLERS, _MOST_ATTEMPTS, _MOST_SETTLED = 12, 6, 6
 
 
-class Station(NamedTuple):
+class LocalSampler(NamedTuple):
     """Guides and defences for around `u`, and the number of paths in a run there."""
 
     u: Tensor
@@ -36,55 +36,55 @@ class Station(NamedTuple):
 
 class Weighed(NamedTuple):
     log_likelihoods: Tensor
-    stations: Tensor  # Whose guide gave each.
-    hopes: Tensor  # Where no guide was good enough, about the most that it could be. Elsewhere −∞.
+    samplers: Tensor  # Whose guide gave each.
+    ceilings: Tensor  # Where no guide was good enough, about the most that it could be. Elsewhere −∞.
 
 
 class Weigher:
-    """Each θ goes to the nearest station. One is opened wherever a θ that may matter is poorly served."""
+    """Each θ goes to the nearest sampler. One is opened wherever a θ that may matter is poorly served."""
 
     def __init__(self, objective: Objective, peaks: Sequence[Quadratic]) -> None:
         self.objective, self.peaks, self._metric = objective, peaks, peaks[0]
-        self.stations = [self._station(peaks[0].u, objective.surface, _LEAST_PATHS)]
-        objective.surface.is_hasty = True
+        self.samplers = [self._sampler(peaks[0].u, objective.surface, _LEAST_PATHS)]
+        objective.surface.linearises_once = True
         if len(peaks) > 1:  # A guide that is stuck in another mode of the path gives a low value, steadily.
             points = torch.stack([peak.u for peak in peaks])
-            found = self._run(self.stations[0], points, objective.generator)[0] + objective.log_prior(points)
+            found = self._run(self.samplers[0], points, objective.generator)[0] + objective.log_prior(points)
             gaps = torch.stack([peak.value[0] for peak in peaks]) - found
-            for u in points[~(gaps < gaps[0] + 2 * _UNSOUND)][: _MOST_STATIONS // 2]:
+            for u in points[~(gaps < gaps[0] + 2 * _UNSOUND)][: _MOST_SAMPLERS // 2]:
                 self._open(u, _LEAST_PATHS)
 
     def weigh(self, u: Tensor, rest: Tensor, typical: float, generator: torch.Generator) -> Weighed:
         """`rest` is the other part of each log weight, and `typical` the log of the mean weight so far."""
         objective, values = self.objective, torch.full_like(rest, -math.inf)
-        hopes = values.clone()
-        nearest = torch.stack([self._metric.distance_to(u - one.u + self._metric.u) for one in self.stations])
-        stations, rows = nearest.argmin(0), (rest > -math.inf).nonzero()[:, 0]
+        ceilings = values.clone()
+        nearest = torch.stack([self._metric.distance_to(u - one.u + self._metric.u) for one in self.samplers])
+        samplers, rows = nearest.argmin(0), (rest > -math.inf).nonzero()[:, 0]
         for attempt in range(_MOST_ATTEMPTS):
             variances = torch.zeros_like(rest)
-            for index in stations[rows].unique().tolist():
-                own = rows[stations[rows] == index]
-                values[own], variances[own] = self._run(self.stations[index], u[own], generator)
-            hopes[rows] = -math.inf
+            for index in samplers[rows].unique().tolist():
+                own = rows[samplers[rows] == index]
+                values[own], variances[own] = self._run(self.samplers[index], u[own], generator)
+            ceilings[rows] = -math.inf
             rows = rows[~(variances[rows] < _UNSOUND)]
-            hopes[rows] = (values + 3 * (REPLICATES * variances).sqrt())[rows].nan_to_num(
+            ceilings[rows] = (values + 3 * (REPLICATES * variances).sqrt())[rows].nan_to_num(
                 -math.inf, -math.inf
             )
             if objective.is_smooth and len(rows):  # A second opinion, which owes nothing to the guide.
                 guesses = objective.surface.approximate(objective.coordinates.theta(u[rows]), True)
-                hopes[rows] = torch.where(
-                    guesses.isfinite(), torch.maximum(guesses, values[rows]), hopes[rows]
+                ceilings[rows] = torch.where(
+                    guesses.isfinite(), torch.maximum(guesses, values[rows]), ceilings[rows]
                 )
             level = max(typical, float(log_mean(values + rest)))
-            rows = rows[(hopes + rest)[rows] > level - RELEVANT / 2]
+            rows = rows[(ceilings + rest)[rows] > level - RELEVANT / 2]
             if objective.is_smooth:  # One pass of a filter can lose its way, and then promise too much.
-                for row in rows[(hopes + rest)[rows].argsort(descending=True)[:_MOST_SETTLED]].tolist():
-                    hopes[row] = torch.fmax(values[row], self._settled(u[row])).clamp_max(hopes[row])
-                rows = rows[(hopes + rest)[rows] > level - RELEVANT / 2]
+                for row in rows[(ceilings + rest)[rows].argsort(descending=True)[:_MOST_SETTLED]].tolist():
+                    ceilings[row] = torch.fmax(values[row], self._settled(u[row])).clamp_max(ceilings[row])
+                rows = rows[(ceilings + rest)[rows] > level - RELEVANT / 2]
             if not len(rows) or attempt == _MOST_ATTEMPTS - 1:
                 break
-            stations[rows] = self._better(u[rows], (hopes + rest)[rows], int(stations[rows].max()))
-        return Weighed(values, stations, hopes)
+            samplers[rows] = self._better(u[rows], (ceilings + rest)[rows], int(samplers[rows].max()))
+        return Weighed(values, samplers, ceilings)
 
     def false_gains(
         self, u: Tensor, values: Tensor, log_weights: Tensor, generator: torch.Generator
@@ -102,10 +102,10 @@ class Weigher:
         return gains
 
     @cached_property
-    def _finer(self) -> Station:
+    def _finer(self) -> LocalSampler:
         objective = copy.copy(self.objective)
         objective.halve()
-        return self.stations[0]._replace(surface=objective.surface)
+        return self.samplers[0]._replace(surface=objective.surface)
 
     def _settled(self, u: Tensor) -> Tensor:
         """The Gaussian model's likelihood, once it is fitted from scratch at `u`."""
@@ -118,12 +118,12 @@ class Weigher:
         finally:
             surface.restore(anchors)
 
-    def _better(self, u: Tensor, hopes: Tensor, failed: int) -> int:
-        """A station for the most hopeful of `u`: a new one, or the last with more paths."""
-        count = min(_MOST_PATHS, 2 * self.stations[failed].paths)
-        if len(self.stations) >= _MOST_STATIONS or not self._open(u[hopes.argmax()], count):
-            self.stations[-1] = self.stations[-1]._replace(paths=count)
-        return len(self.stations) - 1
+    def _better(self, u: Tensor, ceilings: Tensor, failed: int) -> int:
+        """A sampler for the most promising of `u`: a new one, or the last with more paths."""
+        count = min(_MOST_PATHS, 2 * self.samplers[failed].paths)
+        if len(self.samplers) >= _MOST_SAMPLERS or not self._open(u[ceilings.argmax()], count):
+            self.samplers[-1] = self.samplers[-1]._replace(paths=count)
+        return len(self.samplers) - 1
 
     def _open(self, u: Tensor, count: int) -> bool:
         try:
@@ -131,10 +131,10 @@ class Weigher:
         except ValueError as error:  # `fit` would refuse these values.
             self.objective.surface.error = error
             return False
-        self.stations.append(self._station(u, surface, count))
+        self.samplers.append(self._sampler(u, surface, count))
         return True
 
-    def _station(self, u: Tensor, surface: Surface, count: int) -> Station:
+    def _sampler(self, u: Tensor, surface: Surface, count: int) -> LocalSampler:
         theta, pilot = self.objective.coordinates.theta(u[None]), max(count, 4 * _LEAST_PATHS)
         while True:
             runs = surface.simulate(
@@ -143,16 +143,16 @@ class Weigher:
             variances = runs.var(0).nan_to_num(math.inf)
             if variances.max() < _UNSOUND or pilot >= _MOST_PATHS:
                 needed = min(_MOST_PATHS, pilot * float(variances.sum()) / (REPLICATES * _NOISE))
-                return Station(u, surface, max(count, math.ceil(needed), pilot // 4))
+                return LocalSampler(u, surface, max(count, math.ceil(needed), pilot // 4))
             pilot *= 4
 
-    def _run(self, station: Station, u: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    def _run(self, sampler: LocalSampler, u: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """The log likelihoods, and their variances."""
-        surface, thetas = station.surface, self.objective.coordinates.theta(u)
-        runs = surface.simulate(thetas, station.paths, REPLICATES, draw_seed(generator), Coupling.NONE)
+        surface, thetas = sampler.surface, self.objective.coordinates.theta(u)
+        runs = surface.simulate(thetas, sampler.paths, REPLICATES, draw_seed(generator), Coupling.NONE)
         self.objective.bar.update(len(u))
         variances = runs.var(1).sum(1) / REPLICATES
-        surface.is_hasty &= bool(
+        surface.linearises_once &= bool(
             variances.nan_to_num(math.inf).quantile(0.75, interpolation="lower") < _NOISE
         )
         return log_mean(runs.mT).sum(1), variances

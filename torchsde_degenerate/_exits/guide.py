@@ -22,7 +22,7 @@ from .panels import Panel, applied, dot, own
 Series = tuple[Potential, Tensor]  # A Gaussian one with a row for each step, and whether that row counts.
 
 
-class Guide(NamedTuple):
+class ExitGuide(NamedTuple):
     """Tables by step, about the state x that ends it.
 
     Attributes:
@@ -35,8 +35,8 @@ class Guide(NamedTuple):
     sites: Grouped | None = None
     later: Grouped | None = None
 
-    def select(self, rows: Tensor) -> Guide:
-        return Guide(*(one and Grouped(one.values, rows) for one in self))  # type: ignore[arg-type]
+    def select(self, rows: Tensor) -> ExitGuide:
+        return ExitGuide(*(one and Grouped(one.values, rows) for one in self))  # type: ignore[arg-type]
 
     def forecast(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """M, C and the mean."""
@@ -50,7 +50,7 @@ class Guide(NamedTuple):
         return dot(x, F[..., 0] - applied(H, x) / 2)
 
 
-def fit_guide(panel: Panel, reference: Tensor, series: Series | None) -> Guide:
+def fit_guide(panel: Panel, reference: Tensor, series: Series | None) -> ExitGuide:
     """Around the states `reference` `(P + 1, J, n)`."""
     steps, (_, lanes, n) = range(len(reference) - 1), reference.shape
     records = {"kept": reference.new_empty(len(steps), lanes, n, 2 * n + 1)}
@@ -60,7 +60,7 @@ def fit_guide(panel: Panel, reference: Tensor, series: Series | None) -> Guide:
         records |= {name: reference.new_empty(len(steps), lanes, n, n + 1) for name in ("sites", "after")}
     tables = {"panel": panel, "x": reference[:-1], "moved": reference[1:], "series": series}
     Scan([Kernel(_backward, steps, tables, steps[::-1], records)], state, steps, is_hot=True).run()
-    return Guide(*(Grouped(zeroed(one)) for one in records.values()))
+    return ExitGuide(*(Grouped(zeroed(one)) for one in records.values()))
 
 
 def _backward(

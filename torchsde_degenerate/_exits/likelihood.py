@@ -14,7 +14,7 @@ from .._ladder.climbing import TOLERANCE
 from .._ladder.extrapolation import extrapolated
 from .._smc.weights import jackknife, jackknifed
 from .nodes import Nodes, timed
-from .paths import REPLICATES, Paths, allotted, pilot
+from .paths import REPLICATES, TrialPaths, allotted, pilot
 from .process import Process
 from .renewal import Solved, solved
 from .trials import INSIDE
@@ -91,7 +91,7 @@ def _measured(
     """`(2, rows)`: log p and its error. A rough run sizes the one that counts."""
     nodes = Nodes.of(process, (), halvings, rows)
     found = pilot(process, nodes, (), halvings, generator)
-    paths = Paths(process, nodes, (), halvings, found.reference)
+    paths = TrialPaths(process, nodes, (), halvings, found.reference)
     influences, sds = nodes.influences(found.values, "amax").clamp_max(1), found.sds
     for wanted in _ROUGH * precision, precision:
         counts = ((sds + sds.median() / 4) * influences / wanted).square() / REPLICATES

@@ -30,7 +30,7 @@ from .._conditions.crossing import log_touching
 from .._smc.protocols import Condition
 from .._smc.resampling import Resampling, resampled
 from .._smc.step import System
-from .guide import Guide
+from .guide import ExitGuide
 from .panels import Panel, Planes, applied, dot, own
 
 # Where the guide may be wrong, this share of paths goes unguided up to a random step, to bound the weights.
@@ -49,7 +49,7 @@ class Passage(Condition):
     """
 
     panel: Panel
-    guide: Guide
+    guide: ExitGuide
     exit: Grouped
     series: Sequence[Condition]
     steps: int
@@ -139,7 +139,7 @@ def _moved(panel: Panel, x: Tensor, noise: Tensor) -> dict[str, Tensor]:
 
 def _steered(
     panel: Panel,
-    guide: Guide,
+    guide: ExitGuide,
     exit: Grouped,
     hazard: Tensor | None,
     xi: Tensor,
@@ -196,7 +196,7 @@ def _avoiding(
 
 def _aimed(
     panel: Panel,
-    guide: Guide,
+    guide: ExitGuide,
     exit: Tensor,
     x: Tensor,
     mean: Tensor,
@@ -285,7 +285,7 @@ def _survived(
     return {"log_potential": staying.prod(1).log()}
 
 
-def _twist(panel: Panel, guide: Guide, exit: Grouped, x: Tensor) -> dict[str, Tensor]:
+def _twist(panel: Panel, guide: ExitGuide, exit: Grouped, x: Tensor) -> dict[str, Tensor]:
     marks, (_, C, forecast), here = own(exit, x), guide.forecast(x), panel.planes(x, panel.end)
     ends, steps = (
         panel.planes(x, panel.last).moved(forecast - x),

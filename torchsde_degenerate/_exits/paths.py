@@ -18,7 +18,7 @@ from .._sde.context import Context
 from .._smc.genealogy import History
 from .._smc.protocols import Particles
 from .._smc.weights import log_mean, normalised
-from .guide import Guide, fit_guide
+from .guide import ExitGuide, fit_guide
 from .nodes import Nodes
 from .passage import Coupled, Passage
 from .process import Process, halved, merged
@@ -31,7 +31,7 @@ _PILOT_PATHS, _PILOTS = 16, 3  # In each replicate, and the rounds in which a re
 _GROUPS, _MOST_LANES = (16, 128, 1024), 4 * MOST_PATHS  # Paths that are resampled together, and run together.
 
 
-class Run(NamedTuple):
+class TrialRun(NamedTuple):
     """Of groups at those `nodes` `(R,)`, for each θ. `xs` `(kept, G, R, N, n)` has the states asked for."""
 
     nodes: Tensor
@@ -40,7 +40,7 @@ class Run(NamedTuple):
     xs: Tensor | None
 
 
-class Pilot(NamedTuple):
+class TrialPilot(NamedTuple):
     """At the first θ: each node's log density, the sd of one path's share in that, and the mean path."""
 
     values: Tensor
@@ -48,7 +48,7 @@ class Pilot(NamedTuple):
     reference: Tensor | None
 
 
-class Paths:
+class TrialPaths:
     """At the `values` of θ, on steps with that many `halvings`. The `shown` times are among them."""
 
     def __init__(
@@ -97,14 +97,14 @@ class Paths:
 
     def runs(
         self, nodes: Tensor, sizes: Tensor, generator: torch.Generator | None, keeps: bool = False
-    ) -> Iterator[Run]:
+    ) -> Iterator[TrialRun]:
         """A group of that size at each of the `nodes`. With `keeps`, they have the state after each step."""
         kinds = 2 * sizes + (self.nodes.exits[nodes] == INSIDE)
         most = _MOST_LANES // self.copies // (1 + keeps * self.steps // PANELS**2)
         for kind in kinds.unique().tolist():
             for places in (kinds == kind).nonzero()[:, 0].split(max(1, most // (kind // 2))):
                 check_time()
-                yield Run(nodes[places], places, *self._run(nodes[places], kind // 2, generator, keeps))
+                yield TrialRun(nodes[places], places, *self._run(nodes[places], kind // 2, generator, keeps))
 
     def _run(
         self, nodes: Tensor, count: int, seeds: torch.Generator | None, keeps: bool
@@ -150,7 +150,7 @@ class Paths:
         nodes = tuple(range(1, self.steps + 1))
         return Evidence(process.chain, process.observation.within(context), nodes, True).given(y).terms
 
-    def _guide(self) -> Guide:
+    def _guide(self) -> ExitGuide:
         context, series = self.process.within(self.nodes.trials, self.values), None
         for term in self._series(context, torch.arange(self.copies * self.size, device=self.device)):
             if term.potential.gaussian():
@@ -168,13 +168,13 @@ def pilot(
     halvings: int,
     generator: torch.Generator | None,
     shown: Tensor | None = None,
-) -> Pilot:
+) -> TrialPilot:
     """Short runs at the first θ. A nonlinear model is made linear around the mean path of the last."""
     every, reference = torch.arange(len(nodes.trials), device="cpu").repeat_interleave(REPLICATES), None
     found, sizes = nodes.times.new_empty(len(every)), torch.full_like(every, _PILOT_PATHS)
     is_linear = process.is_linear and (process.observation is None or process.observation.is_affine.all())
     for _ in range(1 if is_linear else _PILOTS):
-        paths = Paths(process, nodes.first(), [one[:1] for one in values], halvings, reference, shown)
+        paths = TrialPaths(process, nodes.first(), [one[:1] for one in values], halvings, reference, shown)
         means = paths.reference[1:, every].clone()
         for run in paths.runs(every, sizes, generator, not is_linear):
             found[run.places] = log_mean(run.log_weights[0]).cpu()
@@ -187,10 +187,10 @@ def pilot(
             means = (means.unflatten(1, runs.shape) * shares).sum(2)
             reference = torch.where(shares.sum(1) > 0, torch.cat([means[:1], means]), paths.reference)
     sds = (runs.var(1) * _PILOT_PATHS).nan_to_num(math.inf).clamp_max(_PILOT_PATHS**2).sqrt()
-    return Pilot(log_mean(runs), sds, reference)
+    return TrialPilot(log_mean(runs), sds, reference)
 
 
-def allotted(found: Pilot, influences: Tensor, error: float | None, effort: float) -> Tensor:
+def allotted(found: TrialPilot, influences: Tensor, error: float | None, effort: float) -> Tensor:
     """Paths `(J,)` for each replicate, by Neyman's rule: `effort` in all, or fewer if that `error` allows.
 
     So few runs may miss a node's spread, so each is taken to have some of the others'.

@@ -13,7 +13,7 @@ from .._sampling.samples import Samples
 from .._smc.weights import effective_size, log_mean, normalised
 from .likelihood import Likelihoods, check_reached, settled
 from .nodes import Nodes
-from .paths import Paths, pilot
+from .paths import TrialPaths, pilot
 from .process import ROUNDING, Process
 from .trials import INSIDE
 
@@ -60,7 +60,7 @@ def _drawn(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Paths `(times, B, num, n)`. Then for each node, how many were drawn, and what they are worth."""
     first, own = pilot(process, nodes, (), found.halvings, generator, shown), nodes.places[0, :, 0]
-    paths = Paths(process, nodes, (), found.halvings, first.reference, shown)
+    paths = TrialPaths(process, nodes, (), found.halvings, first.reference, shown)
     shares = torch.zeros_like(first.sds).index_add(0, own, found.shares)
     wanted, pools = (
         (num * shares).maximum(_LEAST_SIZE * shares.clamp_max(1)),

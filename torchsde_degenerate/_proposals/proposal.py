@@ -21,7 +21,7 @@ from .._sde.chain import START
 from .._smc.faults import is_ordinary
 from .._smc.laws import GaussianLaw
 from .._smc.protocols import EXPLORATORY, Memory, StepLaw
-from .._smc.splitting import Splitting
+from .._smc.splitting import PathSplitter
 from .._smc.step import System
 from .candidates import with_candidates
 from .control import Control
@@ -53,7 +53,7 @@ class ControlledProposal:
     reaches: bool = False
     rests: bool = False
     inflation: float = 1.0
-    splitting: Splitting | None = None
+    splitting: PathSplitter | None = None
     last_potential: Callable[[Tensor], Tensor] | None = None
 
     @property

@@ -26,7 +26,7 @@ from .._smc.faults import Faults
 from .._smc.genealogy import History
 from .._smc.laws import GaussianLaw
 from .._smc.protocols import Observer
-from .._smc.splitting import Marginals, Splitting
+from .._smc.splitting import Marginals, PathSplitter
 from .._smc.step import EVERY_TIME, RESAMPLE_BELOW, System
 from .._smc.tally import Tally
 
@@ -134,7 +134,7 @@ class Drawer:
         observers: list[Observer] = [history, Energy(), *([_Shown(callback, dynamics)] if callback else [])]
         last, below = None if self.keep else weighed_steps(model), RESAMPLE_BELOW
         if split is not None:
-            observers.append(splitting := Splitting(split))
+            observers.append(splitting := PathSplitter(split))
             proposal, below = replace(proposal, splitting=splitting), EVERY_TIME
         run = checked_run(model, given, proposal, count, self.generator, observers, last, below)
         _report(run.faults, len(run.particles.x))

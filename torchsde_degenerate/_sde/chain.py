@@ -29,7 +29,7 @@ from .calls import Call, side_by_side
 from .context import Context
 from .dynamics import Dynamics, mentions_time, scale_noise
 from .grid import Grid
-from .noise import Product, Sigma
+from .noise import Implicit, Sigma
 from .start import Start
 from .transitions import Step, Transition
 
@@ -271,7 +271,7 @@ class Chain:
         duration, _, share, root_share, difference = lengths.split(1, 1)
         dynamics = self.dynamics.with_difference(difference.to(self.dynamics.like.dtype))
         b, sigma = self.grid.steps.scheme.coefficients(dynamics, times.unbind(), duration.to(x), x)
-        if keeps_product and isinstance(sigma, Product):
+        if keeps_product and isinstance(sigma, Implicit):
             return [b * share.to(b), sigma]
         sigma = sigma.scaled(root_share.to(x)) if self.grid.subjects > 1 else sigma
         return [b * share.to(b), sigma.values() if dynamics.diagonal else sigma.matrix()]

@@ -27,7 +27,7 @@ from .._compile.code import Code
 from .._compile.facts import may_jump
 from .._compile.session import session
 from .modes import evaluating
-from .noise import Dense, Diagonal, Product, Projection, Sigma, distinct
+from .noise import Dense, Diagonal, Implicit, Projection, Sigma, distinct
 
 _METHODS = {
     "drift": "f",
@@ -253,7 +253,7 @@ class Dynamics:
             moved = check_shape(g_prod(self._shaped_noise(v)), "g_prod", (len(x), *self.state_shape))
             return moved.flatten(1).to(x.dtype)
 
-        return Diagonal(product(torch.ones_like(x))) if self.diagonal else Product(product, x, self.d)
+        return Diagonal(product(torch.ones_like(x))) if self.diagonal else Implicit(product, x, self.d)
 
     def _count_channels(self, x: Tensor, declared: int | None) -> int:
         t, state = self.times[0], self.shaped(x)

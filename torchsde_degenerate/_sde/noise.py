@@ -124,7 +124,7 @@ class Diagonal(Sigma):
         return torch.where(self.g != 0, v / self.g, 0)
 
 
-class Product(Sigma):
+class Implicit(Sigma):
     """σ known only through v ↦ σ v. Its matrix costs d products and is built only if asked for."""
 
     def __init__(self, product: Callable[[Tensor], Tensor], x: Tensor, d: int) -> None:

@@ -30,7 +30,7 @@ EXPLORATORY = "is_exploratory"  # The entry that marks particles which we, not t
 Taken = TypeVar("Taken", contravariant=True)
 
 
-class Chain(Protocol):
+class MarkovChain(Protocol):
     @property
     def largest(self) -> float:
         """A state with an entry beyond this has blown up."""

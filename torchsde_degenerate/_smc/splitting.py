@@ -17,7 +17,7 @@ _MOST_ADDED = 0.1  # The new copies at one time, as a share of the particles.
 Marginals = Mapping[int, tuple[Tensor, Tensor]]  # By grid point: the state's mean and variances.
 
 
-class Splitting(Observer):
+class PathSplitter(Observer):
     """A twist for one group of particles, and an observer of their run, which must always resample.
 
     It cancels the weights, so the number of a path's copies depends on its states alone.

@@ -17,7 +17,7 @@ from torch import Tensor
 from .._compile.scan import FLAG, Hook, Kernel, Scan, Steps
 from .._compile.state import State
 from .faults import undefined_faults
-from .protocols import Chain, Condition, Observer, Particles, Proposal
+from .protocols import Condition, MarkovChain, Observer, Particles, Proposal
 from .resampling import Resampling, resampled
 
 RESAMPLE_BELOW = 0.5  # The usual share of effective particles at which to resample.
@@ -31,7 +31,7 @@ _OF_ONE_STEP |= {"guided", "features", "outputs", "reshaping", "twist", "log_wei
 class System:
     """One run through those `steps`, from the `first` particles."""
 
-    chain: Chain
+    chain: MarkovChain
     condition: Condition
     proposal: Proposal
     steps: range

@@ -18,7 +18,7 @@ from .step import RESAMPLE_BELOW, System
 Own = TypeVar("Own")
 
 
-class Transition(Protocol):
+class PlainTransition(Protocol):
     """One step of a chain, from given states."""
 
     def next(self, noise: Tensor) -> Tensor:
@@ -28,7 +28,7 @@ class Transition(Protocol):
         """The step of those particles, without evaluating the model again."""
 
 
-class Proposal(Protocol):
+class PlainProposal(Protocol):
     def law(self, k: int, particles: Particles, transition: Any) -> Any:
         """Its `sample` gives a `Draw`."""
 
@@ -36,9 +36,9 @@ class Proposal(Protocol):
 
 
 def step(
-    transition: Transition,
+    transition: PlainTransition,
     condition: Condition,
-    proposal: Proposal,
+    proposal: PlainProposal,
     k: int,
     particles: Particles,
     generator: torch.Generator | None,
@@ -55,8 +55,8 @@ def step(
 class _Step(Observer):
     """The chain and the proposal of that one step."""
 
-    transition: Transition
-    proposal: Proposal
+    transition: PlainTransition
+    proposal: PlainProposal
     k: int
     groups: int
     largest: float = torch.inf
@@ -68,7 +68,7 @@ class _Step(Observer):
     def resampled(self, k: int, ancestors: Tensor, sizes: Tensor) -> None:
         self.transition = self.transition.select(ancestors)
 
-    def current(self, k: int, x: Tensor, state: State) -> Transition:
+    def current(self, k: int, x: Tensor, state: State) -> PlainTransition:
         return self.transition
 
     def log_twist(self, k: int, state: State) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""The course of `fit`: on which grids a control is trained, and when their error is measured.
+"""On which grids the control of `fit` is trained, and when their error is measured.
 
 A series has a guide that needs no training, so its grid is chosen first. Any other control is trained on a
 cheap grid, carried up the ladder, and tuned again where it has lost much on the way.
@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class Course:
+class GridPlan:
     """From `problem`, whose `chain` is on the first grid. `plan` makes the schedule for a model."""
 
     problem: Problem

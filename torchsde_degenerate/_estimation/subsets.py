@@ -21,7 +21,7 @@ _DEFENDED_PATHS = 16  # With fewer in a run, too many would be defensive.
 
 
 @dataclass
-class Cohort:
+class Subset:
     """Those `rows` of y, and their `model` at one θ.
 
     `anchor` is their guide at the θ that the search has reached. `effort` multiplies their paths.
@@ -46,14 +46,14 @@ class Cohort:
     def paths(self, count: int) -> int:
         return max(count * self.effort, _DEFENDED_PATHS * self.has_defences)
 
-    def select(self, own: Tensor) -> Cohort:
+    def select(self, own: Tensor) -> Subset:
         model = self.model.select(own)
         with model.running():
             sites = model.evidence.given(model.data).sites()
         anchor = self.anchor.select(own).for_sites(sites) if self.anchor and sites else None
         return replace(self, rows=self.rows[own], model=model, has_sites=bool(sites), anchor=anchor)
 
-    def carried_to(self, whole: Model) -> Cohort:
+    def carried_to(self, whole: Model) -> Subset:
         """On the steps of `whole`, which is for all the subjects."""
         model = whole.for_rows(whole.data, self.rows)
         model = carried(self.model.steered(guide=self.anchor), model) or model
@@ -70,7 +70,7 @@ class Cohort:
         ):
             self.model = replace(self.model, shares=CAUTIOUS)
 
-    def spared(self) -> list[Cohort]:
+    def spared(self) -> list[Subset]:
         """With defences only for those whose weights are uneven without them."""
         if self.has_poor_guide or not self.model.uneven_nodes or len(self.rows) < _FEW:
             return [self]
@@ -79,7 +79,7 @@ class Cohort:
         *rest, hard = self._split(~(_PILOT_PATHS * run.families.variance(run.particles) < _UNEVEN))
         return [*(replace(one, model=_undefended(one.model)) for one in rest), hard]
 
-    def allocated(self, variances: Tensor) -> list[Cohort]:
+    def allocated(self, variances: Tensor) -> list[Subset]:
         """With more paths for the few that have most of the `variances`, if that halves the work."""
         is_hard = variances > 2 * variances.mean()
         hard, easy = variances[is_hard].mean().sqrt(), variances[~is_hard].mean().sqrt()
@@ -89,7 +89,7 @@ class Cohort:
         *rest, apart = self._split(is_hard)
         return [*rest, replace(apart, effort=round(float((hard / easy).clamp_max(_FEW))) if rest else 1)]
 
-    def widened(self, given: Given, count: int) -> list[Cohort]:
+    def widened(self, given: Given, count: int) -> list[Subset]:
         """With the earlier landings that a run of `count` paths called for. They are dear, so not for all."""
         stuck, evidence = given.audit.stuck, self.model.evidence.widened(given)
         *rest, apart = (
@@ -97,7 +97,7 @@ class Cohort:
         )
         return [*rest, replace(apart, model=replace(apart.model, evidence=evidence))]
 
-    def _split(self, is_apart: Tensor) -> list[Cohort]:
+    def _split(self, is_apart: Tensor) -> list[Subset]:
         """The others and then those, if they are a minority of many."""
         if len(self.rows) < _FEW or not 0 < 2 * is_apart.sum() < len(self.rows):
             return [self]
