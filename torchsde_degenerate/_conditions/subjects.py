@@ -41,8 +41,8 @@ class Times(NamedTuple):
         first = next((row for row, count in enumerate(counts) if count), 0)
         shape, rows = parts[first].shape[1:], []
         for label, count, own in zip(labels, counts, parts):
-            ends_blank = (len(own) == width or not count) and own[count:].isnan().all()
-            if len(own) != count and not is_padded and not ends_blank:
+            may_end_blank = len(own) == width or not count
+            if len(own) != count and not is_padded and not (may_end_blank and own[count:].isnan().all()):
                 raise ValueError(
                     f"Subject {label} has {count} times in {self.name}, but {len(own)} rows in {name}."
                 )
@@ -51,7 +51,7 @@ class Times(NamedTuple):
                     f"Each row of {name} has shape {tuple(own.shape[1:])} for subject {label}, but "
                     f"{tuple(shape)} for subject {labels[first]}."
                 )
-            rows.append(own[:count].reshape(count, *shape))
+            rows.append(own if 0 < count == len(own) else own[:count].reshape(count, *shape))
         return pad_sequence([*rows, rows[0].new_empty(width, *shape)], True, math.nan)[:-1]
 
     def for_each(self, labels: Labels) -> Times:
