@@ -72,6 +72,12 @@ def test_the_package_is_right(family, method, seed):
 
 
 @pytest.mark.slow
+def test_a_detour_ends_at_its_likelier_root():
+    verdict = judge(generate("path", 5056, "euler"), 4)
+    assert verdict.outcome == "right", verdict.detail
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("seed, steps", [(2037, 600)])
 def test_a_y_that_paths_drift_to_is_right_after_little_training(seed, steps):
     verdict = judge(generate("endpoint", seed, "euler"), seed, steps=steps)

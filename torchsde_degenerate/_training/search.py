@@ -20,9 +20,11 @@ from .._base.random import systematic
 from .._conditions.evidence import Given
 from .._conditions.product import Product
 from .._conditions.term import Goal
+from .._guides.forecast import ForecastGuide
 from .._guides.forecast_fit import GUIDE_PATHS
 from .._proposals.defensive import COMPONENT, FREE
 from .._proposals.model import Model
+from .._sde.transitions import Transition
 from .._smc.protocols import Condition, Particles
 from .._smc.tempering import furthest, tempered
 from .._smc.weights import effective_size, normalised
@@ -102,8 +104,16 @@ def search(trainer: Trainer, y: Tensor, trial: Tensor, own: nn.Module | None) ->
     may_fold = observation is not None and not observation.is_affine.all()
     widened = _Widened(goals, kept, given, Sightings.of(goals), may_fold)
     bandwidth, paths, stalls = _WIDEST, trial, 0
+    misleads = may_fold and _may_mislead(trainer.model, trial[-1])
+
+    def guide(xs: Tensor, bandwidth: float = 0.0) -> None:
+        model = trainer.model
+        trainer.model = (
+            model.steered(guide=None) if misleads else with_forecast(model, xs, generator, bandwidth)
+        )
+
     try:
-        trainer.model = with_forecast(trainer.model, trial, generator, bandwidth)
+        guide(trial, bandwidth)
         inflation, paths = _first_inflation(trainer, widened, y, trial)
         trainer.model = with_networks(trainer.model, paths, trainer.model.shown(y), generator, own)
         for _ in range(_MOST_ROUNDS):
@@ -130,12 +140,26 @@ def search(trainer: Trainer, y: Tensor, trial: Tensor, own: nn.Module | None) ->
                 inflation, bandwidth = inflation * _DEFLATION**2, _WIDEST
             if trainer.model.control.guide is None and not trainer.updates_per_round(1):
                 break  # The budget is spent, and there is no guide that could improve without it.
-            trainer.model = with_forecast(trainer.model, paths, generator, bandwidth)
+            guide(paths, bandwidth)
     finally:
-        trainer.model = with_forecast(trainer.model, paths, generator)
+        guide(paths)
     # The guide may yet cover the last of the way.
     if not efficiency(trainer.model, y, num, generator).any():
         raise ValueError(_failure(trainer.model, widened, particles, y, trainer.budget))
+
+
+def _may_mislead(model: Model, x: Tensor) -> bool:
+    """A forecast knows nothing of a barrier, so it may pull the paths of a detour to the wrong root of G.
+
+    The network does as well alone for one value that has noise of its own at the states `x`.
+    """
+    guide, dynamics = model.control.guide, model.dynamics
+    if model.evidence.route is None or not isinstance(guide, ForecastGuide) or len(guide.columns) > 1:
+        return False
+    step = Transition(x, *model.chain.at(dynamics.K - 1, x), dynamics.hs[-1])
+    shaken = step.next(x.new_ones(len(x), dynamics.d))
+    moved = guide.observation.value(shaken) - guide.observation.value(step.mean)
+    return not guide.is_affine and bool(zeroed(moved[:, guide.columns]).any())
 
 
 def _broadened(
