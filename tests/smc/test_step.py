@@ -128,13 +128,30 @@ class Delayed(Bad):
         return defended([Stretch(range(10), Shares(0.1, 0, 0.1, 0.5))], GRID.diff(), 1, None, None)
 
 
-@pytest.mark.parametrize("proposal", [Mixed(-0.4, 0.7, 0), Delayed(-0.4, 0.7, 0)])
+class Absurd(Delayed):
+    """Only its free paths count, and they are very unlikely under its law."""
+
+    def drawing(self, system, steps):
+        return defended([Stretch(range(10), Shares(free=0.5))], GRID.diff(), 1, None, None)
+
+
+@pytest.mark.parametrize(
+    "proposal", [Mixed(-0.4, 0.7, 0), Delayed(-0.4, 0.7, 0), Absurd(20, 1, 0), Absurd(1e6, 1, 0)]
+)
 @torch.no_grad()
 def test_laws_that_wrap_another_leave_the_answer_unbiased(proposal):
     sde = bistable()
     log_weights, xs, _, _ = sampled(sde, proposal, 0.5)
     assert_mean(log_mean(log_weights).exp(), by_grid(sde))
     assert_mean((log_weights.exp() * xs**2).mean(1), by_grid(sde, lambda x: x**2))
+
+
+@torch.no_grad()
+def test_rounding_gives_no_free_path_a_great_weight():
+    log_weights = sampled(bistable(), Absurd(1e13, 1, 0), 0.5)[0]
+    greatest = math.log(2) + len(DATA) * float(log_normal(0.0, 0.0, NOISE))
+    assert log_weights.max() <= greatest + 1e-6
+    assert log_mean(log_weights.flatten()) < math.log(by_grid(bistable())) + 0.1
 
 
 @torch.no_grad()

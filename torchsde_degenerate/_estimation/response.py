@@ -20,6 +20,7 @@ _NEAREST = 0.2  # Of the radius. Inner points tell the peak's own slope and curv
 _HIGHER = 0.25  # The variance of each further order of terms, over that of the one before.
 _AMPLITUDES = 2.0 ** torch.arange(-14, 4, device="cpu").double()  # Of the cubic terms, that are tried.
 _ROUNDING = 1e-4  # The least noise of a value.
+_RIDGE = 1e-13  # Keeps the noise positive definite in rounding, beside a batch that is far noisier.
 
 
 class Batch(NamedTuple):
@@ -86,6 +87,7 @@ def response(batches: list[Batch], coarser: list[Batch], centre: Tensor, frame: 
         *_quadratic_terms(z).split([sum(len(one.u) for one in level) for level in levels])
     )
     noise, higher = torch.block_diag(*(one.covariance for one in every)), _higher_terms(z, z)
+    noise.diagonal().add_(_RIDGE * noise.trace())
 
     # Restricted maximum likelihood: the amplitude is judged on the contrasts that no quadratic has. They are
     # turned so as to be independent at every amplitude.

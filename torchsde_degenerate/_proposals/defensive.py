@@ -34,6 +34,9 @@ _WAVES = 4
 _KICKED = FREE + 1 + len(_AMPLITUDES)
 _DELAYED = _KICKED + 1
 _KICK_SD, _KICKED_STEPS = 4.0, 6
+# The most of a stretch's log ratio that enters a weight before it ends. A free path that is flung far has a
+# vast one. The mixture takes that back, but rounding would leave a weight that swamps all others.
+_MOST_LENT = 1e3
 
 
 class Shares(NamedTuple):
@@ -204,7 +207,9 @@ def _drawn(
             xi = xi + push * ((waits >= 0) & (waits < leaps.shape[2]))[:, None]
     xi = torch.where(is_free[:, None], law.whiten(xi - law.mean), xi)
     noise, log_ratio, _ = law.at(xi)
-    so_far = ending = so_far + log_ratio
+    earlier, so_far = so_far, so_far + log_ratio
+    lent, ending = so_far.clamp_max(_MOST_LENT) - earlier.clamp_max(_MOST_LENT), so_far
+    log_ratio = torch.where(torch.maximum(earlier, so_far) > _MOST_LENT, lent, log_ratio)
     if leaps is not None and leapt is not None:
         own = torch.einsum("nd,cld->ncl", noise, leaps[0]) - 0.5 * leaps.square().sum(3)
         leapt = own + pad(leapt[..., 1:], (0, 1))
@@ -225,7 +230,8 @@ def _drawn(
 
 
 def _closed(shares: Tensor, length: Tensor, defence: Defence, log_ratio: Tensor) -> dict[str, Tensor]:
-    return {"log_ratio": log_ratio - defence.log_mixture(shares, length)}
+    so_far, mixture = defence.log_ratio, defence.log_mixture(shares, length)
+    return {"log_ratio": log_ratio - torch.where(so_far > _MOST_LENT, mixture - so_far + _MOST_LENT, mixture)}
 
 
 def deflated(law: GaussianLaw, inflation: Tensor | None) -> GaussianLaw:
