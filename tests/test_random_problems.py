@@ -45,6 +45,7 @@ HARD = {
     "a noise that jumps, so that each halving moves a mean a little": ("features", None, [800020, 920003]),
     "a frequency whose peak a wrong phase hides": ("estimate", None, [920025]),
     "a mode with the other sign and the opposite phase": ("posterior", None, [920006]),
+    "a Hessian whose noise looks small, and one from beside the peak": ("exits", None, [940050, 940093]),
     "a rare mode that only one grid finds": ("modes", None, [800005]),
     "a grid_error that is mostly the paths' own noise": ("series", None, [800011]),
     "weights that creep, in a filter": ("filter", None, [9, 700012]),

@@ -45,6 +45,7 @@ from .unknowns import Unknowns, named_unknowns
 
 # (Monte Carlo error in standard errors, steps of paths that one quadratic may take to reach it).
 _GOALS = (0.05, 2**22), (0.08, 2**24), (0.11, 2**28)
+_DISAGREEMENT = 0.1  # Between two runs' standard errors, as a share of those.
 _NOISY = 0.15  # The error at which there is no result.
 _NEAR, _WIDTH = 0.3, 0.5  # In standard errors: where the search ends, and the span of a difference.
 _WELL_KNOWN = 10.0  # The curvature in u from which a boundary is so far that the search may end one sd short.
@@ -293,6 +294,10 @@ class ExitSearch:
             width, reach = (_WIDTH, _NEAR) if self.effort * work > _GOALS[0][1] / 2 else (WIDTH, SHIFT)
             near = local.u + local.step * (local.peak_error < 1)
             fresh = quadratic(self, near, local, width, 0 if is_curved else 2)
+            # A jackknife can look small by chance, so a Hessian that is kept must be borne out.
+            if is_curved and not _agree(local, fresh, local.frame(width)):
+                self.effort, is_curved = 2 * self.effort, False
+                continue
             # A Hessian that is mostly noise would mislead the next step.
             is_kept = is_curved or fresh.sd_error > UNSOUND
             self.local = local = replace(fresh, information=local.information) if is_kept else fresh
@@ -303,7 +308,7 @@ class ExitSearch:
             elif local.distance > (1 if is_curved or local.is_within_noise else reach):
                 is_curved = False
             else:
-                is_curved = True
+                is_curved = is_curved or local.distance < SHIFT  # On a ridge it changes within a short way.
                 rungs.append(
                     torch.stack([local.u + local.step, jackknife(local.gradient @ local.covariance)])
                 )
@@ -370,6 +375,12 @@ class ExitSearch:
         for axes, variance in (self.level, math.inf), (self.bounded, math.nan):
             covariance = masked(covariance, (slopes @ axes.T).norm(dim=1) > INVOLVED * sizes, variance)
         return Findings(self.coordinates.theta(self._u), covariance, height, failure, height_error=error)
+
+
+def _agree(one: Quadratic, other: Quadratic, frame: Tensor) -> bool:
+    """In their sds along each row of `frame`."""
+    first, second = ((frame @ each.information[0] * frame).sum(1) for each in (one, other))
+    return bool(((second / first).log().abs() / 2 < _DISAGREEMENT).all())
 
 
 def _excess(rungs: list[Tensor]) -> Tensor:
