@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from .effort import PRECISION, READAPT, SOUND, add_paths, needed, noise
-from .newton import Function, Quadratic, Undefined, ascend, differences
+from .newton import ROUNDINGS, Function, Quadratic, Undefined, ascend, differences
 from .objective import REPLICATES, Objective
 from .response import Batch, design, design_size, response
 
@@ -19,6 +20,7 @@ _CENTRAL, _FURTHEST, _POOLED = 0.4, 0.8, 1.2
 _BENT = 3.0  # The size at the radius of the terms that no quadratic has, from which the radius shrinks.
 _RESCALED = 0.5  # In log: a change of the sds after which the points are laid out again.
 _NARROW = 1 / 16  # Of the radius, for differences of a surface.
+_COARSE = 1e-3  # Of the radius: a rounding of a parameter that shows beside the noise of paths.
 _DESIGNS = 4  # That are pooled, which is enough points for the higher terms.
 _MOST_ROUNDS, _MOST_STEPS = 24, 12
 
@@ -36,7 +38,7 @@ def regressed(
     radius, batches, adapted = _RADIUS, list[Batch](), local
     for _ in range(_MOST_ROUNDS):
         centre, frame = local.u, _frame(local, radius)
-        u = centre + (z := design(len(centre), objective.generator)) @ frame
+        u = centre + _in_roundings((z := design(len(centre), objective.generator)) @ frame, local)
         values = objective.simulated(u, are_near=False)
         if not (is_defined := values.isfinite().all(1)).all():
             if radius <= _LEAST_RADIUS:
@@ -80,6 +82,12 @@ def regressed(
 def _frame(local: Quadratic, radius: float) -> Tensor:
     """It spans at most one in u, however little curvature there is."""
     return local.frame(radius, _RADIUS**2)
+
+
+def _in_roundings(steps: Tensor, local: Quadratic) -> Tensor:
+    """A parameter far from zero moves in whole roundings. The rest of a step would pass for higher terms."""
+    unit = local.resolution / ROUNDINGS
+    return torch.where(unit > _COARSE * steps.abs().amax(0), unit * (steps / unit).round(), steps)
 
 
 def _within(batches: Sequence[Batch], centre: Tensor, frame: Tensor) -> list[Batch]:
