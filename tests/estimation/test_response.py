@@ -40,12 +40,12 @@ def test_a_skew_moves_the_peak_by_under_a_tenth_of_an_sd(q, skew):
 
 
 def test_a_batch_of_wild_values_leaves_the_peak_alone():
-    def batch(seed, wildness):
+    def batch(seed):
         u = design(2, generator := rng(seed))
-        noise = wildness * torch.randn(len(u), REPLICATES, 1, generator=generator)
+        noise = 0.01 * torch.randn(len(u), REPLICATES, 1, generator=generator)
         return Batch.of(u, u, with_jackknife((u[:, 0] - 2 * u.square().sum(1))[:, None, None] + noise), 100)
 
-    wild = batch(1, 0.01)
+    wild = batch(1)
     wild = wild._replace(covariance=wild.covariance + 1e18)
-    surface = response([batch(0, 0.01), wild], [], torch.zeros(2).double(), torch.eye(2).double())
+    surface = response([batch(0), wild], [], torch.zeros(2).double(), torch.eye(2).double())
     assert (slopes(surface.function, 2)[:, 0] - torch.tensor([1, 0])).abs().max() < 0.1

@@ -6,7 +6,7 @@ block of lanes that stays in the processor's cache, which hides its cost.
 
 An instruction is five words: its function, the register that it sets, and three operands. A register is an
 offset in bytes, plus one if all lanes share its value. One that touches memory has, in place of its last two
-operands, the offset of a `Operand` and an entry.
+operands, the offset of an `Operand` and an entry.
 """
 
 from __future__ import annotations

@@ -379,8 +379,8 @@ class ExitSearch:
 
 def _agree(one: Quadratic, other: Quadratic, frame: Tensor) -> bool:
     """In their sds along each row of `frame`."""
-    first, second = ((frame @ each.information[0] * frame).sum(1) for each in (one, other))
-    return bool(((second / first).log().abs() / 2 < _DISAGREEMENT).all())
+    ratios = other.curvatures(frame)[0] / one.curvatures(frame)[0]
+    return bool((ratios.log().abs() / 2 < _DISAGREEMENT).all())
 
 
 def _excess(rungs: list[Tensor]) -> Tensor:

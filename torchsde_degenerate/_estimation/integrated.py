@@ -86,9 +86,8 @@ class IntegratedSurface(Surface):
             super().settle(theta)
 
     def inherit(self, other: Surface) -> None:
-        if (
-            isinstance(other, IntegratedSurface) and other._peaks
-        ):  # Without any, its steps may have been too long.
+        # Without any peaks, its steps may have been too long.
+        if isinstance(other, IntegratedSurface) and other._peaks:
             self._peaks, self._needs_paths, self._doubts = other._peaks, other._needs_paths, other._doubts
         if self._needs_paths:
             super().inherit(other)

@@ -120,10 +120,14 @@ class Quadratic:
         changes = ((self.covariance @ self.information) * self.covariance).sum(2)
         return float((jackknife(changes) / self.covariance.diagonal()).max()) / 2
 
+    def curvatures(self, axes: Tensor) -> Tensor:
+        """Along each row of `axes`, for each of the jackknife's columns."""
+        return (axes @ self.information * axes).sum(2)
+
     def frame(self, width: float, least_curvature: float = _LEAST_CURVATURE) -> Tensor:
         """Steps along the principal axes, as rows. Far from the peak they widen, to rise above rounding."""
         axes = principal_axes(self.information[0], least_curvature)[1]
-        bends = ((axes @ self.information) * axes).sum(2)
+        bends = self.curvatures(axes)
         # Noise must not pass for curvature: the steps would shorten, and the noise grow.
         bends = torch.maximum(bends[0].abs() - 2 * jackknife(bends), bends[0].abs() / 16)
         least = least_curvature * axes.square().sum(1)

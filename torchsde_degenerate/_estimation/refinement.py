@@ -163,7 +163,7 @@ def _remeasured(objective: Objective, local: Quadratic, known: Quadratic) -> Qua
     """Cross terms cost most, and those that are `known` stay if the curvature along the axes does."""
     frame = local.frame(WIDTH)
     fresh = differences(partial(_gap, objective), local, frame, 0)
-    new, old, whole = ((frame @ one.information * frame).sum(2) for one in (fresh, known, local))
+    new, old, whole = (one.curvatures(frame) for one in (fresh, known, local))
     is_same = (new - old)[0].abs() < 2 * PRECISION * whole[0] + 2 * jackknife(new - old)
     return replace(fresh, information=known.information) if is_same.all() else None
 

@@ -208,8 +208,9 @@ def _drawn(
     xi = torch.where(is_free[:, None], law.whiten(xi - law.mean), xi)
     noise, log_ratio, _ = law.at(xi)
     earlier, so_far = so_far, so_far + log_ratio
-    lent, ending = so_far.clamp_max(_MOST_LENT) - earlier.clamp_max(_MOST_LENT), so_far
+    lent = so_far.clamp_max(_MOST_LENT) - earlier.clamp_max(_MOST_LENT)
     log_ratio = torch.where(torch.maximum(earlier, so_far) > _MOST_LENT, lent, log_ratio)
+    ending = so_far
     if leaps is not None and leapt is not None:
         own = torch.einsum("nd,cld->ncl", noise, leaps[0]) - 0.5 * leaps.square().sum(3)
         leapt = own + pad(leapt[..., 1:], (0, 1))

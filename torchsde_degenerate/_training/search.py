@@ -104,7 +104,7 @@ def search(trainer: Trainer, y: Tensor, trial: Tensor, own: nn.Module | None) ->
     may_fold = observation is not None and not observation.is_affine.all()
     widened = _Widened(goals, kept, given, Sightings.of(goals), may_fold)
     bandwidth, paths, stalls = _WIDEST, trial, 0
-    misleads = may_fold and _may_mislead(trainer.model, trial[-1])
+    misleads = _may_mislead(trainer.model, trial[-1])
 
     def guide(xs: Tensor, bandwidth: float = 0.0) -> None:
         model = trainer.model
@@ -154,12 +154,14 @@ def _may_mislead(model: Model, x: Tensor) -> bool:
     The network does as well alone for one value that has noise of its own at the states `x`.
     """
     guide, dynamics = model.control.guide, model.dynamics
-    if model.evidence.route is None or not isinstance(guide, ForecastGuide) or len(guide.columns) > 1:
+    if model.evidence.route is None or not isinstance(guide, ForecastGuide):
+        return False
+    if guide.is_affine or len(guide.columns) > 1:
         return False
     step = Transition(x, *model.chain.at(dynamics.K - 1, x), dynamics.hs[-1])
     shaken = step.next(x.new_ones(len(x), dynamics.d))
     moved = guide.observation.value(shaken) - guide.observation.value(step.mean)
-    return not guide.is_affine and bool(zeroed(moved[:, guide.columns]).any())
+    return bool(zeroed(moved[:, guide.columns]).any())
 
 
 def _broadened(
