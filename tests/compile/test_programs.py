@@ -97,7 +97,7 @@ def assert_same(found, expected):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("seed", range(30))
-def test_a_random_program_gives_what_torch_does(seed, dtype):
+def test_a_random_program_gives_what_torch_does(seed, dtype, monkeypatch):
     """Each line is judged from the compiled values before it, since rounding may put those across a jump."""
     draw, lines = random.Random(seed), []
     for count in range(1, 13):
@@ -118,6 +118,8 @@ def test_a_random_program_gives_what_torch_does(seed, dtype):
     values = run(code, x).split(3, 1)
     for found, (operation, places) in zip(values[1:], lines):
         assert_same(found, operation(*(values[one] for one in places)))
+    monkeypatch.setattr("torchsde_degenerate._compile.program.HOT", 0)
+    torch.testing.assert_close(run(code, x), torch.cat(values, 1), rtol=0, atol=0, equal_nan=True)
 
 
 def test_lgamma_keeps_its_digits_from_tiny_to_huge_counts():

@@ -2,7 +2,7 @@
 
 Compiling a whole kernel would take about 0.1 ms for each operation, which is longer than most fits. So each
 kind of instruction is compiled once, on first use, and a kernel is a list of calls to them. A call serves a
-block of lanes that stays in the processor's cache, which hides its cost.
+block of lanes that stays in the processor's cache, which hides its cost. `fusion` compiles a kernel whole.
 
 An instruction is five words: its function, the register that it sets, and three operands. A register is an
 offset in bytes, plus one if all lanes share its value. One that touches memory has, in place of its last two
@@ -13,7 +13,8 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -78,7 +79,7 @@ ARITHMETIC: dict[str, tuple[int, Callable[..., Vector]]] = {
 }
 
 
-class _Instruction(Writer):
+class Instruction(Writer):
     """Writes one instruction's function. Its `lines` run for each vector, and those `before` once."""
 
     def __init__(self, declarations: set[str]) -> None:
@@ -86,8 +87,30 @@ class _Instruction(Writer):
         self.before: list[str] = []
 
     def once(self, text: str, kind: str = "i64") -> Vector:
-        self.before.append(f"%{(name := next(self.names))} = {text}")
-        return Vector(self, f"%{name}", kind)
+        with self.outside():
+            return self.emit(text, kind)
+
+    @contextmanager
+    def outside(self) -> Iterator[None]:
+        lines, self.lines = self.lines, self.before
+        yield
+        self.lines = lines
+
+    def word(self, index: int) -> Vector:
+        return self.read("%code", index)
+
+    def operand(self, index: int) -> Vector:
+        return self.load(self.register(index))
+
+    def value(self, name: str) -> Vector:
+        if name in READS:
+            return READS[name](self)
+        count, function = ARITHMETIC[name]
+        return function(*(self.operand(2 + j) for j in range(count)))
+
+    def last(self) -> Vector:
+        """The offset at which its loop ends."""
+        return self.once(f"select {self.once(f'trunc {self.word(1)} to i1', 'i1')}, i64 0, i64 %bytes")
 
     def read(self, pointer: str, index: int, kind: str = "i64") -> Vector:
         return self.once(
@@ -98,7 +121,7 @@ class _Instruction(Writer):
         return self.read("%frame", FRAME.index(name), kind)
 
     def source(self, name: str, kind: str = "i64") -> Vector:
-        own = self.once(f"getelementptr i8, {self.frame('sources', 'ptr')}, {self.read('%code', 3)}")
+        own = self.once(f"getelementptr i8, {self.frame('sources', 'ptr')}, {self.word(3)}")
         return self.read(own.name, Operand._fields.index(name), kind)
 
     def product(self, a: Vector, b: Vector | int) -> Vector:
@@ -111,7 +134,7 @@ class _Instruction(Writer):
 
     def register(self, word: int) -> Vector:
         """The address of that operand's present vector."""
-        code = self.read("%code", word)
+        code = self.word(word)
         start = self.moved(Vector(self, "%registers", "ptr"), self.once(f"and {code}, -2"))
         mask = self.once(f"add {self.once(f'and {code}, 1')}, -1")
         return self.emit(f"getelementptr i8, {start}, {self.emit(f'and {mask}, %at', 'i64')}", "ptr")
@@ -139,7 +162,7 @@ class _Instruction(Writer):
         )
 
     def slot(self) -> Vector:
-        row = self.once(f"add {self.source('address')}, {self.read('%code', 4).name}")
+        row = self.once(f"add {self.source('address')}, {self.word(4).name}")
         return self.by_lane(self.moved(self.frame("arena", "ptr"), self.product(row, self.frame("pitch"))))
 
     def places(self) -> Vector:
@@ -154,8 +177,7 @@ class _Instruction(Writer):
         return Vector(self, result, REAL)
 
     def text(self, name: str) -> str:
-        is_shared = self.once(f"trunc {self.read('%code', 1)} to i1", "i1")
-        last = self.once(f"select {is_shared}, i64 0, i64 %bytes")
+        last = self.last()
         return "\n".join(
             [
                 f'define i64 @"own {name}"(ptr %code, ptr %frame, ptr %registers, i64 %bytes) #0 {{\nentry:',
@@ -168,38 +190,38 @@ class _Instruction(Writer):
         )
 
 
-def _shared(own: _Instruction) -> Vector:
+def _shared(own: Instruction) -> Vector:
     """From a table that all lanes share."""
-    return own.spread(own.load(own.moved(own.row(), own.product(own.read("%code", 4), 8)), "double"))
+    return own.spread(own.load(own.moved(own.row(), own.product(own.word(4), 8)), "double"))
 
 
-def _table(own: _Instruction) -> Vector:
+def _table(own: Instruction) -> Vector:
     """Neighbouring lanes are mostly in one group, and then one read serves them all."""
-    start, places = own.moved(own.row(), own.product(own.read("%code", 4), 8)), own.places()
+    start, places = own.moved(own.row(), own.product(own.word(4), 8)), own.places()
     first, size = own.emit(f"extractelement {places}, i32 0", "i64"), own.source("size")
     value = own.spread(own.load(own.emit(f"getelementptr double, {start}, {first * size}", "ptr"), "double"))
     differs = own.emit(f"icmp ne {places}, {own.spread(first).name}", MASK)
     return differs.seldom(lambda: own.gathered(start, places * own.spread(size)), value)
 
 
-def _lookup(own: _Instruction) -> Vector:
+def _lookup(own: Instruction) -> Vector:
     """An entry that is NaN or out of range reads the nearest end of the table."""
-    entry, size = own.load(own.register(2)), own.spread(own.source("size"))
+    entry, size = own.operand(2), own.spread(own.source("size"))
     last = (size - 1).cast("sitofp", REAL)
     entry = (entry > 0).where((entry < last).where(entry, last), 0.0).cast("fptosi", WHOLE)
     return own.gathered(own.row(), own.places() * size + entry)
 
 
-def _random(own: _Instruction, law: Callable[[Vector], Vector]) -> Vector:
+def _random(own: Instruction, law: Callable[[Vector], Vector]) -> Vector:
     """A function of the seed, the step, the salt, the entry and the lane's place, and of nothing else."""
     key = own.frame("seed")
-    for part in own.frame("step"), own.source("address"), own.read("%code", 4):
-        key = vectors.mixed(key + part * _GOLDEN)
-    own.before, own.lines = [*own.before, *own.lines], []  # The key is the same for all lanes.
+    with own.outside():  # The key is the same for all lanes.
+        for part in own.frame("step"), own.source("address"), own.word(4):
+            key = vectors.mixed(key + part * _GOLDEN)
     return law(vectors.mixed(own.spread(key) + own.places() * _GOLDEN))
 
 
-_READS: dict[str, Callable[[_Instruction], Vector]] = {
+READS: dict[str, Callable[[Instruction], Vector]] = {
     "shared": _shared,
     "table": _table,
     "lookup": _lookup,
@@ -210,14 +232,11 @@ _READS: dict[str, Callable[[_Instruction], Vector]] = {
 
 
 def _function(name: str, declarations: set[str]) -> str:
-    own = _Instruction(declarations)
-    if name in ARITHMETIC:
-        count, function = ARITHMETIC[name]
-        own.store(function(*(own.load(own.register(2 + j)) for j in range(count))), own.register(1))
-    elif name in _READS:
-        own.store(_READS[name](own), own.register(1))
+    own = Instruction(declarations)
+    if name in ARITHMETIC or name in READS:
+        own.store(own.value(name), own.register(1))
     elif name == "put":
-        own.store(own.load(own.register(2)), own.slot())
+        own.store(own.operand(2), own.slot())
     elif name == "flag":
         return _FLAG
     else:
@@ -373,12 +392,31 @@ def addresses(names: Iterable[str]) -> dict[str, int]:
         if missing := sorted(set(names) - _ADDRESSES.keys()):
             declarations: set[str] = set()
             bodies = [_RUN if name == "run" else _function(name, declarations) for name in missing]
-            attributes = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{64 * WIDTH}" }}'
-            _engine().add_module(llvm.parse_assembly("\n".join([*bodies, *declarations, attributes])))
-            _engine().finalize_object()
-            # The prefix keeps them from standing in for the C library's functions.
-            _ADDRESSES.update({name: _engine().get_function_address(f"own {name}") for name in missing})
+            _link(_module(bodies, declarations), missing)
     return _ADDRESSES
+
+
+def optimised(instruction: Instruction) -> int:
+    """The address of a long one. Combining its operations turns bools into masks, and changes no value."""
+    with _COMPILING:
+        name = f"fused {len(_ADDRESSES)}"
+        module, passes = _module([instruction.text(name)], instruction.declarations), llvm.ModulePassManager()
+        passes.add_instruction_combine_pass()
+        passes.run(module, llvm.create_pass_builder(_host(), llvm.PipelineTuningOptions()))
+        _link(module, [name])
+        return _ADDRESSES[name]
+
+
+def _module(bodies: Iterable[str], declarations: set[str]) -> Any:
+    attributes = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{64 * WIDTH}" }}'
+    return llvm.parse_assembly("\n".join([*bodies, *declarations, attributes]))
+
+
+def _link(module: Any, names: Iterable[str]) -> None:
+    _engine().add_module(module)
+    _engine().finalize_object()
+    # The prefix keeps them from standing in for the C library's functions.
+    _ADDRESSES.update({name: _engine().get_function_address(f"own {name}") for name in names})
 
 
 @cache
@@ -389,8 +427,12 @@ def runner() -> Any:
 
 @cache
 def _engine() -> Any:
+    host = _host()
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), host)
+
+
+def _host() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_default_triple()
-    host = target.create_target_machine(llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), 1)
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), host)
+    return target.create_target_machine(llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), 1)

@@ -11,12 +11,13 @@ import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import machine
+from .fusion import fused
 from .graph import Listing
 from .machine import ARITHMETIC, BLOCK, FRAME, Operand
 from .vectors import WIDTH
@@ -24,6 +25,8 @@ from .vectors import WIDTH
 _VECTOR = 8 * WIDTH
 _REGISTER = 8 * BLOCK + _VECTOR  # The spare vector keeps registers from competing for the same cache lines.
 _LEAST_SHARE = 2**20  # Instructions times lanes, that are worth waking another thread for.
+HOT = 3_000_000  # Steps of a lane, from which fusing a kernel saves more time than it takes.
+_MOST_FUSED = 2000  # Instructions. LLVM's time grows faster than their number.
 _SCRATCH = threading.local()
 
 
@@ -53,17 +56,17 @@ class Program:
         last_use = {one: place for place, (_, args, _) in lines.items() for one in args}
         last_use |= dict.fromkeys(listing.results, -1)
 
-        registers, free, end = dict[int, int](), (list[int](), list[int]()), 0
+        registers, free, end = dict[int, int](), list[int](), 0
         names, words, constant = list[str](), list[tuple[int, ...]](), 0
         for place, (op, args, value) in lines.items():
             operands = [registers[one] for one in args]
             for one in set(args):
-                if last_use[one] == place:
-                    free[is_shared[one]].append(registers[one])
-            if not (pool := free[is_shared[place]]):
-                pool.append(end + is_shared[place])
+                if last_use[one] == place and not is_shared[one]:  # A fused kernel reads those later.
+                    free.append(registers[one])
+            if is_shared[place] or not free:
+                free.append(end + is_shared[place])
                 end += _VECTOR if is_shared[place] else _REGISTER
-            registers[place] = pool.pop()
+            registers[place] = free.pop()
             if op == "constant":
                 op, operands, constant = "shared", [0, _offset(len(self.ports)), constant], constant + 1
             elif op == "input":
@@ -89,6 +92,16 @@ class Program:
         self.code, self.scratch = np.array(words, np.int64).reshape(-1, machine.WORDS), end
         addresses = machine.addresses(names)
         self.code[:, 0] = [addresses[name] for name in names]
+        self._names, self._work = names, 0
+
+    def code_for(self, work: int) -> np.ndarray:
+        """For that many more steps of a lane."""
+        self._work += work
+        return self._fused if self._work > HOT and len(self.code) <= _MOST_FUSED else self.code
+
+    @cached_property
+    def _fused(self) -> np.ndarray:
+        return fused(self.code, self._names)
 
 
 program = lru_cache(256)(Program)
@@ -121,22 +134,29 @@ class LaneTable(NamedTuple):
 
 
 class Stage:
-    """A program with a source for each port, for that many `lanes` and for rows up to `last_row`.
+    """A program with a source for each port, for that many `lanes` and `steps`, and for rows up to `last_row`.
 
     A source is a `LaneTable`, a record `(rows, lanes, entries)`, a slot's first row in the arena, or a random
     number's salt and the lanes' keys.
     """
 
-    def __init__(self, program: Program, sources: Sequence[Any], lanes: int, last_row: int, repeats: int = 0):
+    def __init__(
+        self,
+        program: Program,
+        sources: Sequence[Any],
+        lanes: int,
+        last_row: int,
+        repeats: int = 0,
+        steps: int = 1,
+    ):
         self.program, self.lanes, self.arena_rows = program, lanes, 0
         self._held: list[np.ndarray] = []
-        code, words = self._held_address(program.code), list[int]()
+        own = program.code_for(lanes * steps)
+        code, words = self._held_address(own), list[int]()
         for port, source in zip(program.ports, sources, strict=True):
             words += self._source(port, source, lanes, last_row)
         words += Operand(self._held_address(program.constants))
-        self.address = self._held_address(
-            np.array([code, code + program.code.nbytes, repeats, *words], np.int64)
-        )
+        self.address = self._held_address(np.array([code, code + own.nbytes, repeats, *words], np.int64))
 
     def _source(self, port: Port, source: Any, lanes: int, last_row: int) -> Operand:
         if port.kind in ("slot", "put", "flag"):

@@ -332,7 +332,7 @@ class _Runner:
             sources += slot.rows
             self.writes.append(name)
         made = program(own.listing, tuple(inputs), tuple(results))
-        self.stage = Stage(made, sources, state.lanes, int(self.rows.max()), kernel.repeats)
+        self.stage = Stage(made, sources, state.lanes, int(self.rows.max()), kernel.repeats, len(self.rows))
 
     def _record(self, name: str, result: Spec) -> np.ndarray:
         """The record's own memory, or a mirror if the machine cannot write there."""

@@ -15,6 +15,7 @@ from typing import Any
 WIDTH = 8
 REAL, WHOLE, MASK = (f"<{WIDTH} x {entry}>" for entry in ("double", "i64", "i1"))
 
+_RARELY = '!{!"branch_weights", i32 1, i32 20}'
 _ROUNDER = 1.5 * 2**52  # Adding it rounds to an integer, which the low bits then hold.
 _LOG_2 = 0.6931471803691238, 1.9082149292705877e-10  # In two parts, so that multiples of the first are exact.
 _HALF_PI = 1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21  # Likewise.
@@ -27,11 +28,14 @@ class Writer:
 
     def __init__(self, declarations: set[str]) -> None:
         self.lines, self.declarations, self.block = list[str](), declarations, "body"
-        self.names = (f"v{number}" for number in itertools.count())
+        self.names, self.known = (f"v{number}" for number in itertools.count()), dict[str, Vector]()
 
     def emit(self, text: str, kind: str = REAL) -> Vector:
-        self.lines.append(f"%{(name := next(self.names))} = {text}")
-        return Vector(self, f"%{name}", kind)
+        """Each distinct line once. That holds for loads too, since all stores come last."""
+        if text not in self.known:
+            self.lines.append(f"%{(name := next(self.names))} = {text}")
+            self.known[text] = Vector(self, f"%{name}", kind)
+        return self.known[text]
 
     def call(self, name: str, kind: str, *args: Vector) -> Vector:
         self.declarations.add(f"declare {kind} @{name}({', '.join(one.kind for one in args)})")
@@ -80,10 +84,10 @@ class Vector:
     def seldom(self, yes: Callable[[], Vector], no: Vector) -> Vector:
         """As `where`, but `yes` is computed only if some lane needs it."""
         writer, is_needed = self.writer, self.any()
-        before, label = writer.block, next(writer.names)
-        writer.lines.append(f"br {is_needed}, label %{label}, label %{label}.end")
+        before, label, known = writer.block, next(writer.names), writer.known.copy()
+        writer.lines.append(f"br {is_needed}, label %{label}, label %{label}.end, !prof {_RARELY}")
         writer.begin(label)
-        mixed = self.where(yes(), no)
+        mixed, writer.known = self.where(yes(), no), known
         writer.lines.append(f"br label %{label}.end")
         writer.begin(f"{label}.end")
         return writer.emit(f"phi {REAL} [{mixed.name}, %{label}], [{no.name}, %{before}]")
