@@ -394,7 +394,11 @@ class Bridge:
 
     def _read(self, y: Any) -> tuple[Tensor, bool]:
         """`(B, times, k)`, and whether it is a batch."""
-        return (self._model.data, self._is_batch) if y is None else read_y(self._model.evidence, y)
+        return (
+            (self._model.data, self._is_batch)
+            if y is None
+            else read_y(self._model.evidence, y, self._model.labels)
+        )
 
     def _conditions(self, y: Any) -> tuple[Any, bool]:
         """y as a batch that `sample` takes."""

@@ -138,10 +138,10 @@ def as_conditions(value: Any, k: int, like: Tensor) -> tuple[Tensor, bool]:
     return y.to(like.device, torch.float64, copy=True).reshape(-1, k), y.ndim == 2
 
 
-def model_times(ts: Tensor, like: Tensor) -> Tensor:
+def model_times(ts: Tensor, like: Tensor, keeps_digits: bool = False) -> Tensor:
     """The grid as users' functions see it: in the state's dtype, unless that would blur the steps."""
     rounded = ts.to(torch.promote_types(like.dtype, torch.float32))
-    blurred = (rounded - ts).abs().max() > 0.01 * ts.diff().median()
+    blurred = keeps_digits or (rounded - ts).abs().max() > 0.01 * ts.diff().median()
     return (ts if blurred else rounded).to(like.device)
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
+from functools import lru_cache
 
-from .graph import COMPARISONS, DOUBLE, Graph, Listing
+from .graph import COMPARISONS, DOUBLE, Graph, Listing, Node
 
 JUMPING = (*COMPARISONS, "floor", "round", "lookup", "copysign", "fmod", "atan2")
 _ZERO = -1  # The degree of what is zero wherever it is finite.
@@ -96,3 +97,34 @@ def switches(listing: Listing, clock: int, state: int) -> Listing | None:
         elif op in ("floor", "round", "fmod"):
             found.append((first / second).apply("floor") if op == "fmod" else first.apply(op))
     return Listing.of(found) if found else None
+
+
+@lru_cache(64)
+def plateaus(listing: Listing) -> Listing | None:
+    """For each result in turn, equally many values that it keeps while input 0 moves, or NaN in their place.
+
+    They come from a clamp, a choice or a mask. Where two moving values meet, as in relu(x) − relu(−x), their
+    plateaus may not overlap, so none is claimed.
+    """
+    graph, moves, found = Graph(), depends(listing, [0]), list[list[Node]]()
+    every = Listing(listing.lines, tuple(range(len(listing.lines))))
+    nodes = every.replayed(graph, lambda place, entry: graph.lookup(place, entry, DOUBLE))
+    for op, args, *_ in listing.lines:
+        moving, fixed = [one for one in args if moves[one]], [nodes[one] for one in args if not moves[one]]
+        own = list[Node]()
+        if op == "where" and _is_check(listing, args):
+            own = found[args[1]]
+        elif op == "where" and moves[args[0]]:
+            own = [] if listing.lines[args[0]].op in ("eq", "ne") else fixed
+        elif op == "mul" and moving and any(listing.lines[one].op in ("lt", "le") for one in moving):
+            own = [graph.constant(0), *fixed]
+        elif len(set(moving)) == 1 and op != "lookup":
+            own = [
+                graph.node(op, *[flat if moves[j] else nodes[j] for j in args]) for flat in found[moving[0]]
+            ]
+            own += fixed if op in ("max", "min") else []
+        found.append(own)
+    if not (most := max(len(found[one]) for one in listing.results)):
+        return None
+    spare = [graph.constant(math.nan)] * most
+    return Listing.of([flat for one in listing.results for flat in (found[one] + spare)[:most]])

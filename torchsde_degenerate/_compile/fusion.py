@@ -35,7 +35,7 @@ class _Fusion(Instruction):
 
 def fused(code: np.ndarray, names: Sequence[str]) -> np.ndarray:
     """`code`, with one instruction for all that work lane by lane. What the lanes share comes before it."""
-    own, before, after = _Fusion(declarations := set[str]()), [], []
+    own, before, after = _Fusion(set()), [], []
     for name, own.words in zip(names, code.tolist()):
         if own.words[1] % 2:
             before.append(own.words)

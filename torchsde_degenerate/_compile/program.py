@@ -134,7 +134,7 @@ class LaneTable(NamedTuple):
 
 
 class Stage:
-    """A program with a source for each port, for that many `lanes` and `steps`, and for rows up to `last_row`.
+    """A program with a source for each port, for that many `lanes` and `steps`, and rows up to `last_row`.
 
     A source is a `LaneTable`, a record `(rows, lanes, entries)`, a slot's first row in the arena, or a random
     number's salt and the lanes' keys.

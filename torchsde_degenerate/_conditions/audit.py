@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._base.calculus import zeroed
 from .._base.linalg import inverse_and_logdet, matvec, row_sums
 from .._sde.chain import Move
 from .._sde.transitions import Transition
@@ -70,14 +71,18 @@ class Audit:
         early = self.early_steps.get(window.last)
         if len(slopes) == 1 and slopes.any() or early is None and not may_be_faint(slopes):
             return
+        if _is_elliptic(window, move):
+            return
         floor = _floor(slopes, shape.unit) if early is None else early.floor
         strengths = strength(slopes, floor).expand(len(miss))
         if early is None and (strengths < 1).any():
             strengths = _beside_own_noise(strengths, window, move)
         stuck = (strengths < 1) & ((miss / floor).abs().amax(1) < _NEAR / _FAINT)
         rounding = 4 * window.observation.rounding(y, window.columns)
+        limits = window.observation.limits
         for j, column in enumerate(window.columns):  # A path that rests on an atom is no part of a density.
-            if len(atoms := window.observation.atoms[column]):
+            atoms = torch.cat([window.observation.atoms[column], limits[:, :, column].flatten()])
+            if len(atoms := atoms[atoms.isfinite()].unique()):
                 stuck &= ((miss + y)[:, j, None] - atoms).abs().amin(1) > rounding[:, j]
         if int(stuck.sum()) < max(_LEAST_COUNT, _LEAST_SHARE * len(miss)):
             return
@@ -123,6 +128,15 @@ class Audit:
             counts = normalised(direct[is_lost]) > _HARMLESS / direct.shape[1]
             least = strengths.view_as(direct)[is_lost][counts].min()
             self.needed.setdefault(last, early._replace(floor=early.floor * least / 2))
+
+
+def _is_elliptic(window: Window, move: Move) -> bool:
+    """Whether the same noise moves every coordinate on all paths. A faint slope is then G's, as at a fold."""
+    dynamics = window.chain.dynamics
+    if not isinstance(move, Transition) or dynamics.degrees()[1] > 0:
+        return False
+    sigma = move.sigma.select(torch.zeros(1, dtype=torch.long, device=move.x.device)).matrix().detach()
+    return bool(torch.linalg.matrix_rank(zeroed(sigma / sigma.norm(dim=2, keepdim=True))) == dynamics.n)
 
 
 def _beside_own_noise(strengths: Tensor, window: Window, move: Move) -> Tensor:

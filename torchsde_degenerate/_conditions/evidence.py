@@ -135,7 +135,7 @@ class Evidence:
             noisy, exact = seen & (noise > 0), self._is_exact(observation, y)
             events = seen & (noise == 0) & ~exact
             terms += [Gaussian(observation, nodes, y, noisy, noise)] if noisy.any() else []
-            terms += [Event(observation, nodes, y, events)] if events.any() else []
+            terms += [Event(observation, nodes, observation.as_events(y), events)] if events.any() else []
             if exact.any():
                 plan = self._plan(observation, exact[:, 0])
                 landings = [self._landing(window, shape, y, audit) for window, shape in plan.windows]
@@ -175,8 +175,9 @@ class Evidence:
                 if window.first in (START, floor) or window.first < window.last or not has_room:
                     raise ValueError(
                         f"Some paths come to the exact value at t = {self.time(window.targets[-1].node)} "
-                        "after their noise has vanished, so they cannot be steered onto it. Give it a small "
-                        "noise_std, or if paths rest there, make observe return a bool for that event."
+                        "after their noise has vanished, or where observe hardly moves with it, so they "
+                        "cannot be steered onto it. Give it a small noise_std, or if paths rest there, make "
+                        "observe return a bool for that event."
                     )
                 early_steps[window.last] = early._replace(steps=min(early.steps, room))
             floor = window.last + 1
@@ -208,7 +209,8 @@ class Evidence:
         return observation.noise_at(torch.arange(len(self.nodes), device=observation.g.device))
 
     def _is_exact(self, observation: Observation, y: Tensor) -> Tensor:
-        return ~y.isnan() & (self._noise(observation) == 0) & ~observation.is_event(y)
+        has_no_noise = ~y.isnan() & (self._noise(observation) == 0)
+        return has_no_noise & observation.as_events(y).isnan() if has_no_noise.any() else has_no_noise
 
     def _plan(self, observation: Observation, exact: Tensor) -> _Plan:
         if (key := exact.cpu().numpy().tobytes()) not in self._plans:

@@ -28,10 +28,12 @@ from .._compile.trees import Leaf
 from .._sde.calls import Call
 from .._sde.context import Context, Probe
 from .._sde.dynamics import Dynamics
+from .atoms import Limits, nearest, repeated
 from .measurement import NOISE, Likelihoods, Measurement, as_noise, measurements, with_normals
 
 _ROUNDINGS = 100  # Errors within this many roundings are taken to be rounding.
 _LEAST_MOVERS = 3  # Trial states at which a float G must vary continuously, or it is a label.
+_STRETCHES = 4.0, 16.0, 64.0  # Of the trial states, to meet the far limits of a G that has no graph.
 
 
 class Pool(NamedTuple):
@@ -75,7 +77,7 @@ class Observation:
         scale, size: Each column's spread, and the magnitude that sets its rounding.
         slope: H `(columns, n)`, whose rows are G's slopes where `is_affine`.
         is_label: Which columns take separate values only.
-        atoms: For each column, the values that have positive probability.
+        atoms: For each column, the values on which many trial states lie.
     """
 
     def __init__(
@@ -112,6 +114,8 @@ class Observation:
         self._usual_size = self.scale
         self.is_affine = torch.zeros_like(self.is_constant)
         self.is_label, self.atoms = ~self.is_affine, [g.new_zeros(0)] * self.k
+        self._limits: Limits | None = None
+        self._shared_atoms: dict[int, Tensor] = {}  # By column. One subject's limit is none for another.
         if self.dtype.is_floating_point and not tilt:
             self._find_slopes()
             self._find_labels()
@@ -219,10 +223,19 @@ class Observation:
             NOISE: lambda: [torch.as_tensor(self.noise_std) * 1],
         }
 
-    def is_event(self, y: Tensor) -> Tensor:
-        """Which entries of y `(..., k)` have a probability rather than a density, if they have no noise."""
-        on_atom = [torch.isin(self.rounded(y[..., j]), atoms) for j, atoms in enumerate(self.atoms)]
-        return torch.stack(on_atom, -1) | self.is_label
+    @property
+    def limits(self) -> Tensor:
+        """As `Limits.at` gives them."""
+        found = self._limits and self._limits.at(self.context)
+        return self.g.new_full((1, 1, self.k, 1), math.nan) if found is None else found
+
+    def as_events(self, y: Tensor) -> Tensor:
+        """y `(nodes, B, k)` as G gives it where it has a probability rather than a density, and else NaN."""
+        y, limits = self.rounded(y), self.limits[:, : y.shape[1]]
+        found = nearest(y, limits, self.scale)
+        for j, atoms in self._shared_atoms.items():
+            found[..., j] = torch.fmax(found[..., j], nearest(y[..., j], atoms, self.scale[j]))
+        return torch.where(self.is_label, y, found)
 
     def rounding(self, y: Tensor, columns: Sequence[int] | slice = slice(None)) -> Tensor:
         """How much of G's `columns` rounding may explain where they are near `y`. It includes the state's."""
@@ -292,22 +305,21 @@ class Observation:
         gaps = g.sort(0).values.diff(dim=0)
         is_rounded = ((gaps > 0) & (gaps <= 4 * self.eps * self.size)).sum(0) >= _LEAST_MOVERS
         self.is_label = (movers < _LEAST_MOVERS) & ~is_rounded & ~self.is_constant
+        values = g
+        if (code := self._reading(()).observe.code) is not None:
+            self._limits = Limits(code, *self.dynamics.parted(x[:1]), self.covariates)
+        elif not self.is_affine.all():
+            far = [torch.lerp(x[:usual].mean(0), x[:usual:4], factor) for factor in _STRETCHES]
+            values = torch.cat([g, self.value(torch.cat(far))])
         self.atoms = [
-            column[:0] if constant else _atoms(column, self.eps)
-            for column, constant in zip(g.T, self.is_constant)
+            column[:0] if constant else repeated(column[column.isfinite()], self.eps)
+            for column, constant in zip(values.T, self.is_constant)
         ]
-        # Most paths may rest on an atom, and say nothing of the scale.
         for j, atoms in enumerate(self.atoms):
-            rest = g[~torch.isin(g[:, j], atoms), j]
-            if len(atoms) and len(rest) > 1 and not self.is_label[j]:
+            if not len(atoms) or self.is_label[j]:
+                continue
+            # Most paths may rest on an atom, and say nothing of the scale.
+            if len(rest := g[~torch.isin(g[:, j], atoms), j]) > 1:
                 self.scale[j] = torch.maximum(self.scale[j], (rest - rest.median()).abs().median() / 4)
-
-
-def _atoms(values: Tensor, eps: float) -> Tensor:
-    """The values that repeat far more often than rounding explains."""
-    unique, counts = values.unique(return_counts=True)
-    ordered, reach = values.sort().values, 64 * eps * unique.abs()
-    below = torch.searchsorted(ordered, unique - reach)
-    near = torch.searchsorted(ordered, unique + reach, right=True) - below
-    chance = (near - counts) / 128  # About how many values rounding puts on each float nearby.
-    return unique[counts >= 4 + 30 * chance.sqrt() + 3 * chance]
+            if len(own := atoms[nearest(atoms, self.limits[:, :, j].unique(), self.scale[j]).isnan()]):
+                self._shared_atoms[j] = own

@@ -216,3 +216,13 @@ def column_labels(at: Any, y: Any) -> tuple[str | None, ...]:
 
     labels = tuple(name if isinstance(name, str) and name else None for name in (names(at)[0], *names(y)))
     return labels if any(labels) else ()
+
+
+def check_column_order(y: Any, labels: tuple[str | None, ...]) -> None:
+    """Columns go by position, so new data must not put one of the fitted `labels` in another's place."""
+    own, known = column_labels(None, y)[1:] if labels else (), labels[1:]
+    if any(name and name in known and name != other for name, other in zip(own, known)):
+        raise ValueError(
+            f"The bridge was fitted to the columns {list(known)!s:.60}, but y has {list(own)!s:.60}. Put "
+            "them in that order, or pass .to_numpy() to go by position."
+        )

@@ -19,7 +19,7 @@ from .._base.random import systematic
 from .._base.substitution import changed
 from .._ladder.extrapolation import extrapolated
 from .._ladder.jumps import fastest_rate, jump_error
-from .._ladder.resolution import MOST_UNRESOLVED, unresolved_steps
+from .._ladder.resolution import MOST_UNRESOLVED, unresolved_steps, with_clocks_reset
 from .._smc.weights import normalised
 from .effort import PRECISION, log_likelihood
 from .findings import Findings
@@ -102,10 +102,12 @@ def _is_unresolved(objective: Objective) -> bool:
     """Whether the SDE's own states meet a feature that is thinner than the steps."""
     model = objective.surface.model
     (x, usual), chain = model.evidence.observed.pool, model.chain
-    x = x[: usual - usual % chain.context.size].view(1, chain.context.size, -1, x.shape[1])
+    if usual < (size := chain.context.size):
+        return False
     with model.running():
-        weights = torch.ones_like(x[0, ..., 0]) / max(x.shape[2], 1)
-        return bool(x.numel()) and unresolved_steps(chain, [0], x, weights) > MOST_UNRESOLVED
+        x = with_clocks_reset(chain, x[: usual - usual % size]).view(1, size, -1, x.shape[1])
+        weights = torch.ones_like(x[0, ..., 0]) / x.shape[2]
+        return unresolved_steps(chain, [0], x, weights) > MOST_UNRESOLVED
 
 
 def _ahead(objective: Objective, local: Quadratic) -> Quadratic:

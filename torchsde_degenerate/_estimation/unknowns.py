@@ -145,7 +145,8 @@ class Unknowns:
     def problem_on(self, theta: Tensor, steps: Steps | None) -> Problem:
         """As `problem_at`, with no more steps than the likelihood needs. Without any, they are chosen."""
         problem = replace(self.problem_at(theta), steps=steps)
-        return problem if self.steps is None else replace(problem, ts=as_grid(problem.ts)[[0, -1]])
+        # `ts` may mark a brief input, so it stays until the steps have their breaks.
+        return problem if steps is None else replace(problem, ts=as_grid(problem.ts)[[0, -1]])
 
     def context(self, base: Context, thetas: Tensor, subjects: Tensor, replicates: int = 1) -> Context:
         """Groups ordered by the rows of `thetas`, then by replicate, then by those `subjects` of `base`."""

@@ -264,7 +264,7 @@ class Process:
         start = self.chain.start.within(self.within(kinds))
         chain_on = partial(Chain.on, sde=dynamics.sde, start=start, names=self.problem.names)
         steps, ends = Steps(SPLITTING, self.span / LEAST_PANELS), self.ts[-1].expand(len(kinds), 1)
-        steps = with_breaks(steps, chain_on, self.ts[[0, -1]], ends)
+        steps = with_breaks(steps, chain_on, self.ts, ends)
         breaks = [padded(steps.own_breaks or [steps.breaks], self.ts).expand(len(kinds), -1) - self.ts[0]]
         if any(self._takes_time):
             jumps, cuts = self.changes(kinds)

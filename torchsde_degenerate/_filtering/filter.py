@@ -88,7 +88,8 @@ def _mended(
             continue
         doubt = (
             f"at {model.evidence.datum_from(model.evidence.nodes[int(place)])} they are worth {size:.0f} "
-            "independent ones. Check that value, or set it to NaN to leave it out."
+            "independent ones. That value may be an outlier, which NaN would leave out, or the state may "
+            "have several modes there. `sample` gives the paths given all the data."
         )
         if size >= wanted:
             doubt = (

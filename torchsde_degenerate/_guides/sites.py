@@ -127,9 +127,9 @@ def _zoomed(potential: Potential, points: Tensor, moments: _Moments) -> dict[str
     found, new = weights.sum(-1, keepdim=True) > 0, (z * weights).sum(-1, keepdim=True)
     # Where one point takes all the weight, the next round looks around it more closely. If that is the
     # outermost, the peak lies further out, as for a datum that is many sds from its forecast.
-    is_outermost = (
-        (new.mT @ new >= _OUTERMOST * (new.mT @ z).amax(-1, keepdim=True)) & found & new.any(-2, keepdim=True)
-    )
+    move = new - centre
+    is_outermost = move.mT @ move >= _OUTERMOST * (move.mT @ (z - centre)).amax(-1, keepdim=True)
+    is_outermost = is_outermost & found & move.any(-2, keepdim=True)
     unsure = torch.where(is_outermost, 4, 0.25 * weights.square().sum(-1, keepdim=True).square()) * spread
     unsure = unsure + is_outermost * identity_like(root)
     newer = torch.where(found, ((z - new) * weights) @ (z - new).mT + unsure, identity_like(root))

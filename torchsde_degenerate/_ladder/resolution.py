@@ -63,6 +63,13 @@ def unresolved_steps(chain: Chain, nodes: Sequence[int], xs: Tensor, weights: Te
     return float(counted.sum(2).mean()) * chain.dynamics.K / len(shares)
 
 
+def with_clocks_reset(chain: Chain, x: Tensor) -> Tensor:
+    """States of any time, as at the start. What a clock switches on has steps of its own."""
+    step = chain.transition(0, x)
+    is_clock = (step.b == step.b[:1]).all(0) & (step.b[0] != 0) & (_sizes(step.sigma, x[None])[0] == 0).all(0)
+    return torch.where(is_clock, chain.start.typical()[:1, 0], x)
+
+
 def _sizes(sigma: Sigma, like: Tensor) -> Tensor:
     """Of each coordinate's noise."""
     values = sigma.values()

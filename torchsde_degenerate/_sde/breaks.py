@@ -1,7 +1,8 @@
 """The times at which an SDE changes faster than a panel would notice: jumps, and brief inputs.
 
-Halving a step cannot reveal an input that both grids step over, so b and σ are scanned at fixed states.
-So are the graph's comparisons of the time, which show an input however brief, even while its size is zero.
+Halving a step cannot reveal an input that both grids step over, so b and σ are scanned at fixed states,
+but for any clock among them. So are the graph's comparisons of the time, which show an input however brief,
+even while its size is zero.
 """
 
 from __future__ import annotations
@@ -28,20 +29,23 @@ _COLUMNS = 16  # Into which the values of a large state are summed.
 _AT_ONCE, _SUBJECTS = 8192, 32  # Times over all subjects in one call, and subjects in one scan.
 _STANDS_OUT = 3.0  # A cell that changes so much more than a neighbour may hold a jump.
 _BISECTIONS, _MOST_ROUNDS = 24, 16
+_SWITCH_BISECTIONS = 40  # They are cheap, and a pulse between two switches may be very brief.
 _ROUNDING = 1e-5  # Of a value: a smaller change is no change.
 _MOST_MISFIT = 0.1  # Of a value's range over time: how far from a parabola it may be within a panel.
 
 
 def find_breaks(
-    chain_on: Callable[[Grid], Chain], states: Tensor, times: Tensor, panels: int
+    chain_on: Callable[[Grid], Chain], states: Tensor, rates: Tensor, times: Tensor, panels: int
 ) -> list[tuple[float, ...]]:
     """For each subject, or for all, in a span that would otherwise have that many `panels`.
 
-    `times` are the user's, sorted. `states` are a start, and some that paths come to later.
+    `times` are the user's, sorted. `states` are a start, and some that paths come to later. Coordinates
+    with `rates` are clocks, which move with the time.
     """
     states, context = with_shifted(states), chain_on(Grid(times[[0, -1]])).context
+    states = torch.where(rates != 0, states[0], states)
     if not context.by_subject.values:
-        return _found(chain_on, states[None], times, panels)
+        return _found(chain_on, states[None], rates, times, panels)
     covariates = torch.cat([one.reshape(len(one), -1).double() for one in context.by_subject.values], 1)
     kinds = covariates.unique(dim=0, return_inverse=True)[1]
     examples = kinds.new_zeros(int(kinds.max()) + 1).scatter(
@@ -53,7 +57,7 @@ def find_breaks(
         def own_chain(grid: Grid, rows: Tensor = rows) -> Chain:
             return (chain := chain_on(grid)).within(chain.context.select(rows))
 
-        found += _found(own_chain, states.expand(len(rows), -1, -1), times, panels)
+        found += _found(own_chain, states.expand(len(rows), -1, -1), rates, times, panels)
     return [found[kind] for kind in kinds.tolist()]
 
 
@@ -65,21 +69,46 @@ def with_shifted(states: Tensor) -> Tensor:
 
 
 def _found(
-    chain_on: Callable[[Grid], Chain], states: Tensor, times: Tensor, panels: int
+    chain_on: Callable[[Grid], Chain], states: Tensor, rates: Tensor, times: Tensor, panels: int
 ) -> list[tuple[float, ...]]:
     """At `states` `(subjects, P, n)`."""
     span = times[-1] - times[0]
-    scan = partial(_values, chain_on, states, span)
+    scan = partial(_values, chain_on, states, rates, times[[0, -1]])
     cells = min(max(_CELLS, _CELLS_PER_INTERVAL * len(times)), _MOST_CELLS)
     points = torch.linspace(0, 1, cells + 1, dtype=times.dtype, device="cpu")
     points = torch.cat([torch.lerp(times[0], times[-1], points), (times[1:] + times[:-1]) / 2]).unique()
-    switched, theirs = _switches(chain_on(Grid(times[[0, -1]])), points, len(states))
-    margin, breaks = 1e-3 * span / cells, []
+    switched, theirs = _switches(chain := chain_on(_precise_grid(times[[0, -1]])), points, len(states))
+    cell, rounding, breaks = span / cells, 8 * torch.finfo(times.dtype).eps * times.abs().max(), []
     for subject, (jumps, cuts) in enumerate(jumps_and_cuts(scan, points, panels)):
-        found = torch.cat([cuts, jumps, switched[theirs == subject]]).unique()
-        found = found[found.diff(append=found.new_tensor([torch.inf])) > margin]  # One may be found twice.
-        breaks.append(tuple(found[(found > times[0] + margin) & (found < times[-1] - margin)].tolist()))
+        found = times[[0, -1]]
+        # One may be found twice, so each kind keeps only what the more precise kinds lack.
+        for more, bisections in (
+            (switched[theirs == subject], _SWITCH_BISECTIONS),
+            (jumps, _BISECTIONS),
+            (cuts, _BISECTIONS // 2),
+        ):
+            found = _merged(found, more.unique(), 4 * cell / 2**bisections + rounding)
+        if rates.any():  # A step that ends on a clock's jump may read it on either side, so it is a sliver.
+            ages = (states[0, 0] / rates)[rates != 0].abs().max().cpu() + jumps - times[0]
+            sliver = 4 * torch.finfo(chain.dynamics.like.dtype).eps * ages + 8 * cell / 2**_BISECTIONS
+            beside = torch.cat([jumps - sliver, jumps + sliver]).clamp(times[0], times[-1])
+            found = _merged(found, beside.unique(), rounding)
+        breaks.append(tuple(found[1:-1].tolist()))
     return breaks
+
+
+def _merged(known: Tensor, more: Tensor, margin: Tensor) -> Tensor:
+    """Sorted times, with those of `more` that are further than the `margin` from all others."""
+    more = more[more.diff(append=more.new_tensor([torch.inf])) > margin]
+    is_new = torch.searchsorted(known, more - margin) == torch.searchsorted(known, more + margin, right=True)
+    return torch.cat([known, more[is_new]]).sort().values
+
+
+def _precise_grid(times: Tensor) -> Grid:
+    """In float32, a jump would be found up to a rounding away from where a fine grid meets it."""
+    grid = Grid(times)
+    grid.keeps_digits = True
+    return grid
 
 
 def jumps_and_cuts(
@@ -129,20 +158,27 @@ def _switches(chain: Chain, points: Tensor, subjects: int) -> tuple[Tensor, Tens
         if len(cells) <= len(times):
             break
         brackets = Bracket(own[cells], own[cells + 1], values[cells, columns], values[cells + 1, columns])
-        for _ in range(_BISECTIONS):
+        for _ in range(_SWITCH_BISECTIONS):
             brackets = brackets.halved(at(brackets.middle, theirs[cells]).gather(1, columns[:, None])[:, 0])
         scanned, times, whose = (own, theirs), brackets.high, theirs[cells]
     return times, whose
 
 
-def _values(chain_on: Callable[[Grid], Chain], states: Tensor, span: Tensor, times: Tensor) -> Tensor:
+def _values(
+    chain_on: Callable[[Grid], Chain], states: Tensor, rates: Tensor, ends: Tensor, times: Tensor
+) -> Tensor:
     """`(times, subjects, columns)`: b, and σ along a fixed direction, at each of the increasing `times`."""
-    chain, x, rows = chain_on(Grid(torch.cat([times, times[-1:] + span]))), states.flatten(0, 1), []
+    chain, x, rows = (
+        chain_on(_precise_grid(torch.cat([times, times[-1:] + ends.diff()]))),
+        states.flatten(0, 1),
+        [],
+    )
+    moves = (times - ends[0]).to(x)[:, None, None] * rates
     direction = 1 + normal((1, chain.dynamics.d), x, torch.Generator().manual_seed(0)).abs()
     if x.shape[1] <= _COLUMNS:  # σ is small enough to be formed at many times at once.
         for steps in torch.arange(len(times), device="cpu").split(_AT_ONCE // len(states)):
             some = range(int(steps[0]), int(steps[-1]) + 1)
-            b, sigma = chain.across(some, chain.context.size).at(x.repeat(len(some), 1), None)
+            b, sigma = chain.across(some, chain.context.size).at((x + moves[steps]).flatten(0, 1), None)
             rows.append(
                 zeroed(torch.cat([b, sigma.apply(direction.expand(len(b), -1))], 1)).view(
                     len(some), len(x), -1
@@ -150,7 +186,7 @@ def _values(chain_on: Callable[[Grid], Chain], states: Tensor, span: Tensor, tim
             )
     else:
         for k in range(len(times)):
-            b, sigma = chain.at(k, x)
+            b, sigma = chain.at(k, x + moves[k])
             row = zeroed(torch.stack([b, sigma.apply(direction.expand(len(x), -1))], 1))
             rows.append(pad(row, (0, -row.shape[2] % _COLUMNS)).view(1, len(x), 2 * _COLUMNS, -1).sum(3))
     return torch.cat(rows).view(len(times), len(states), -1).cpu()

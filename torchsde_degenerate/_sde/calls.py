@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -66,13 +67,17 @@ class Call:
         arguments = [x, *[for_rows(one, x) for one in others]]
         return context.guarded_call(self.part, function, arguments, self.safe, groups, z, when)
 
+    @property
+    def code(self) -> Code | None:
+        """Once a call has traced it."""
+        with suppress(Untraceable):
+            return self._traced()
+        return None
+
     def is_affine(self, tensors: Iterable[Tensor] = ()) -> bool:
         """In x and those of the user's `tensors` together. That is unknown until a call has traced it."""
-        try:
-            code = self._traced()
-        except Untraceable:
-            return False
-        return not code.can_fail and max(code.degrees([0, *code.inputs(tensors)])) <= 1
+        code = self.code
+        return code is not None and not code.can_fail and max(code.degrees([0, *code.inputs(tensors)])) <= 1
 
     @property
     def has_threshold(self) -> bool:

@@ -71,7 +71,9 @@ class Chain:
         noise_size: int | None = None,
         change: Change | None = None,
     ) -> Chain:
-        dynamics = Dynamics(sde, start.example, grid.ts, names, noise_size, start.context.effect_size)
+        dynamics = Dynamics(
+            sde, start.example, grid.ts, names, noise_size, start.context.effect_size, grid.keeps_digits
+        )
         return cls(dynamics, start.within(replace(start.context, places=grid.places)), grid, change)
 
     def regridded(self, grid: Grid) -> Chain:

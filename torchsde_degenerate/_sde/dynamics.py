@@ -44,7 +44,8 @@ _MOST_GUESSED_CHANNELS = 64
 class Dynamics:
     """An SDE on a grid. `x` is any batch of its states; it fixes their shape, dtype and device.
 
-    The SDE's state has `size` numbers. The chain's has `n`, since it ends in that many `effects`.
+    The SDE's state has `size` numbers. The chain's has `n`, since it ends in that many `effects`. With
+    `keeps_digits` it gets the time in float64.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class Dynamics:
         names: Mapping[str, str] | None = None,
         noise_size: int | None = None,
         effects: int = 0,
+        keeps_digits: bool = False,
     ) -> None:
         check_choice(getattr(sde, "noise_type", None), "sde.noise_type", _NOISE_TYPES)
         check_choice(getattr(sde, "sde_type", None), "sde.sde_type", ("ito", "stratonovich"))
@@ -63,7 +65,7 @@ class Dynamics:
         self._is_joint = "f_and_g" in self.methods or "f_and_g_prod" in self.methods
         if hasattr(sde, "check_grid"):  # An SDE that stands for a discrete chain has only one.
             sde.check_grid(ts)
-        self.ts, self.times, self.K = ts, model_times(ts, x), len(ts) - 1
+        self.ts, self.times, self.K = ts, model_times(ts, x, keeps_digits), len(ts) - 1
         self.clock = ts.to(x.device)  # Every digit, for our own use.
         self.hs: list[float] = ts.diff().tolist()
         self.state_shape, self.size = tuple(x.shape[1:]), x[0].numel()

@@ -29,6 +29,7 @@ _LEAST_SPREAD = 1e-3  # Of a coordinate's size: what stands in for its sd if noi
 _FIRST_TESTED, _THEN_EVERY = 8, 3  # The panels on which the flow is tested.
 _MOST_HALVINGS = 12
 _MOST_GROWTH = 1e6  # Of a trial path, beyond which its steps were unstable.
+_EVEN = 1e-6  # Of its range: how far rounding may take a clock from a straight line.
 _FUTILE_HALVINGS = 4  # After which paths that still blow up in mid-course are taken to do so in the SDE too.
 _MOST_STAGES, _LINKS_PER_STAGE = 16, 4  # Of a landing, and through how many coordinates one carries noise.
 
@@ -63,17 +64,29 @@ def with_breaks(steps: Steps, chain_on: Callable[[Grid], Chain], ts: Tensor, at:
     panels = math.ceil(float(ts[-1] - ts[0]) / steps.longest)
     trial = Steps(SPLITTING, max(steps.longest, float(ts[-1] - ts[0]) / _TRIED_PANELS))
     chain = chain_on(Grid(ts[[0, -1]], None, trial))
-    if steps.are_given or not chain.dynamics.reads_time:
+    dynamics = chain.dynamics
+    may_have_clock = dynamics.size > 1 and max(dynamics.degrees()) == math.inf
+    if steps.are_given or not (dynamics.reads_time or may_have_clock):
         return steps
     # An input may act only on states that are far from the start.
     xs = chain.simulate(2, torch.Generator().manual_seed(0), torch.float64)[0]
+    rates = _clock_rates(xs, chain.grid.drift_clock[:, 0].to(xs)) * may_have_clock
+    if not dynamics.reads_time and not rates.any():
+        return steps
     states = torch.stack([xs[0, 0], xs[len(xs) // 2, 0], xs[-1, 1]])
     states = torch.where(states.abs() < _MOST_GROWTH * (1 + states[0].abs().max()), states, states[0])
     times = ts if at is None else torch.cat([ts, at[~at.isnan()]]).unique()
-    found = find_breaks(chain_on, states, times, panels)
+    found = find_breaks(chain_on, states, rates, times, panels)
     if at is not None and len(at) > 1 and len(set(found)) > 1:
         return steps._replace(breaks=(), own_breaks=tuple(found))
     return steps._replace(breaks=tuple(sorted(set().union(*found))), own_breaks=())
+
+
+def _clock_rates(xs: Tensor, times: Tensor) -> Tensor:
+    """Of the coordinates that grow evenly and alike on the paths `xs`, and zero for the others."""
+    rates = (xs[-1, 0] - xs[0, 0]) / (span := times[-1] - times[0])
+    gaps = xs - xs[0, 0] - rates * (times - times[0])[:, None, None]
+    return torch.where((gaps.abs() < _EVEN * rates.abs() * span).flatten(0, 1).all(0), rates, 0)
 
 
 def _stable(

@@ -26,6 +26,7 @@ _SLIVER = 1e-6  # Of a step: times this close are one, whatever their dtype.
 _HARMLESS = 1e-3  # Of a step: a move that changes nothing,
 _MOST_ROUNDING = 0.02  # and the most that rounding may be.
 _EQUAL = 1e-8  # The relative difference of two panels that only rounding has made.
+_SHARP = 1e-4  # Of its time: a step that is under a thousand roundings of float32 long.
 _TABLES = 8  # With a number for each step of each subject.
 
 
@@ -65,6 +66,7 @@ class Grid:
         places: `(S, nodes)`: for each of `nodes`, its place in `at`, or 0.
         events: `(K + 1, S, R)`: the places in `interventions` of those that follow each grid point, then −1.
         changes: `(K + 1, S)`: whether there is any.
+        keeps_digits: Whether the SDE needs its times in float64, to stay on the right side of a jump.
     """
 
     def __init__(
@@ -84,8 +86,8 @@ class Grid:
         is_single = any(_fits_single(one[~torch.isin(one, requested)]) for one in (data, acts))
         data, acts = data.expand(subjects, -1), _joined_to(data, acts, is_single).expand(subjects, -1)
         self.interventions = interventions
-        breaks = _joined_to(data[:1], snapped(requested, padded([steps.breaks], requested)))[0]
-        breaks, jumps = breaks[breaks < requested[-1]], _joined_to(data, snapped(requested, jumps))
+        breaks = _placed(padded([steps.breaks], requested), requested, data[:1])[0]
+        breaks, jumps = breaks[breaks < requested[-1]], _placed(jumps, requested, data)
         anchors = torch.cat([requested, breaks]).unique()
 
         # An intervention or a jump at the time of a datum shares its grid point.
@@ -114,6 +116,9 @@ class Grid:
         self.events = which.new_full((*self.drift_clock.shape, max(turns.tolist(), default=0) + 1), -1)
         self.events[points[places[whose, last[whose, which]]], whose, turns] = which
         self.changes = self.events[..., 0] >= 0
+        lengths, has_jumps = self.drift_clock.diff(dim=0), bool(steps.breaks or steps.own_breaks)
+        is_short = (lengths > 0) & (lengths < _SHARP * self.drift_clock[1:].abs())
+        self.keeps_digits = has_jumps and bool(is_short.any())
 
     @property
     def subjects(self) -> int:
@@ -186,6 +191,12 @@ class Grid:
 def padded(rows: Sequence[Sequence[float]], like: Tensor) -> Tensor:
     """At least one row, with NaN after the end of each."""
     return pad_sequence([like.new_tensor(row) for row in rows or [()]], True, math.nan)
+
+
+def _placed(breaks: Tensor, requested: Tensor, data: Tensor) -> Tensor:
+    """On the times that only rounding parts them from. The span's ends count, since a pulse may have one."""
+    with_ends = torch.cat([requested[[0, -1]].expand(len(breaks), -1), breaks], 1)
+    return _joined_to(data, snapped(requested, with_ends))[:, 2:]
 
 
 def _aligned(anchors: Tensor, times: Tensor) -> tuple[Tensor, Tensor, Tensor]:

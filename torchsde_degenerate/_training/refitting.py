@@ -22,7 +22,7 @@ from .._conditions.labels import columns, entries, is_listed, names_of
 from .._conditions.measurement import NOISE
 from .._conditions.observation import Observation
 from .._conditions.study import Study
-from .._conditions.subjects import Times
+from .._conditions.subjects import Times, check_column_order
 from .._guides.forecast import ForecastGuide
 from .._guides.forecast_fit import GUIDE_PATHS
 from .._proposals.control import ControlFunction
@@ -157,6 +157,7 @@ def restudied(
         known = range(len(at))  # Even if each has one time.
     if interventions is None and old.interventions is not None:
         acts = acts._replace(times=Times(old.interventions, base.labels if keeps_times else None))
+    check_column_order(y, model.labels)
     y = old.gathered(model.data) if has_old_data else y
     at = Times(old.at, base.labels if len(old.at) > 1 else None) if at is None else at
     ts = old.requested

@@ -28,7 +28,14 @@ from .._conditions.observation import Observation, Pool, call_observe
 from .._conditions.route import Route, check_off_barrier, make_route
 from .._conditions.rows import check_pairing
 from .._conditions.study import Study, code_owners, read_data, with_events
-from .._conditions.subjects import Times, are_own_times, column_labels, find_tensor, read_times
+from .._conditions.subjects import (
+    Times,
+    are_own_times,
+    check_column_order,
+    column_labels,
+    find_tensor,
+    read_times,
+)
 from .._guides.forecast_fit import GUIDE_PATHS, fit_forecast
 from .._proposals.control import Control
 from .._proposals.model import DEFENSIVE, Model
@@ -279,8 +286,9 @@ def _with_late_states(trial: Trial, chain: Chain, last_node: int) -> Trial:
     return trial._replace(pool=Pool(torch.cat(found), usual))
 
 
-def read_y(evidence: Evidence, y: Any) -> tuple[Tensor, bool]:
-    """The user's y as `(B, times, k)`, and whether it is a batch."""
+def read_y(evidence: Evidence, y: Any, labels: tuple[str | None, ...] = ()) -> tuple[Tensor, bool]:
+    """The user's y as `(B, times, k)`, and whether it is a batch. `labels` are a fitted model's."""
+    check_column_order(y, labels)
     like, observation = evidence.chain.dynamics.like, evidence.observation
     if observation is None:
         if y is not None:

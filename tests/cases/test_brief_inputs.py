@@ -1,0 +1,60 @@
+"""A dose that is given in an instant: dX = (u − k X) dt + σ dB, where u is a pulse of area one."""
+
+import functools
+
+import pytest
+import torch
+from scipy.optimize import minimize_scalar
+from torch.distributions import MultivariateNormal
+
+import torchsde_degenerate as td
+from tests.helpers import SDE, rng, whole
+
+fit = functools.partial(td.fit, seed=0, progress=False)
+estimate = functools.partial(td.estimate, seed=0, progress=False)
+AT, ONSET, WIDTH, SD = torch.arange(1, 11).double(), 2.4, 1e-3, 0.05
+
+
+def law(k):
+    earlier, gaps = torch.minimum(AT, AT[:, None]), (AT - AT[:, None]).abs()
+    covariance = SD**2 / (2 * k) * (-k * gaps).exp() * (1 - (-2 * k * earlier).exp())
+    mean = (AT > ONSET) * (-k * (AT - ONSET - WIDTH / 2)).exp()
+    return MultivariateNormal(mean, covariance + SD**2 * torch.eye(len(AT)))
+
+
+Y = law(0.3).loc + law(0.3).scale_tril @ torch.randn(len(AT), generator=rng()).double()
+
+
+def by_python(t, x):
+    return 1 / WIDTH if ONSET <= t < ONSET + WIDTH else 0.0
+
+
+def by_clock(t, x):
+    return ((x[:, 0] >= ONSET) & (x[:, 0] < ONSET + WIDTH)) / WIDTH
+
+
+@pytest.mark.parametrize("pulse", [by_python, by_clock])
+def test_an_estimate_sees_the_pulse_that_ts_marks(pulse):
+    k = torch.nn.Parameter(torch.tensor(0.5))
+    sde = SDE(
+        lambda t, x: torch.stack([torch.ones_like(x[:, 0]), pulse(t, x) - k * x[:, 1]], 1),
+        lambda t, x: x.new_tensor([0, SD]).expand_as(x),
+    )
+    ts = [0, ONSET, ONSET + WIDTH, 10]
+    found = estimate(sde, torch.zeros(2).double(), ts, lambda x: x[:, 1], at=AT, y=Y, noise_std=SD)
+    best = minimize_scalar(lambda k: -float(law(k).log_prob(Y)), bounds=(0.01, 2))
+    assert found.converged and abs(found.values["k"] - best.x) < 0.15 * found.std_errors["k"]
+    assert found.log_likelihood == pytest.approx(-best.fun, abs=0.1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    ("onset", "width", "span"), [(2.5, 1e-6, 10), (0, 1e-3, 7200), (80_000, 0.1, 86_400)]
+)
+def test_a_compiled_pulse_counts_however_brief_or_late(onset, width, span, dtype):
+    sde = SDE(
+        lambda t, x: ((t >= onset) & (t < onset + width)) / width + 0 * x,
+        lambda t, x: torch.full_like(x, 0.01 / span**0.5),
+    )
+    bridge = fit(sde, torch.zeros(1, dtype=dtype), [0, span], whole, at=[span], y=[1.0], noise_std=0.01)
+    assert float(bridge.filter(generator=rng()).predicted_mean) == pytest.approx(1, abs=2e-3)
