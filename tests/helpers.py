@@ -9,12 +9,15 @@ from pathlib import Path
 
 import torch
 import torchsde
+from scipy.stats import ncx2
 
 import torchsde_degenerate as td
 
 ROOT = Path(__file__).parent.parent
 TS = torch.linspace(0, 1, 21, dtype=torch.float64)
-fit = functools.partial(td.fit, method="euler", seed=0, progress=False)  # Most references are that chain's.
+fit = functools.partial(td.fit, seed=0, progress=False)
+euler_fit = functools.partial(fit, method="euler")
+estimate = functools.partial(td.estimate, seed=0, progress=False)
 
 
 class SDE(td.DegenerateSDEMixin, torchsde.BaseSDE):
@@ -37,24 +40,33 @@ class Linear(td.DegenerateSDEMixin, torchsde.SDEIto):
     def g(self, t, x):
         return self.S.expand(len(x), -1, -1)
 
-    def transition(self, ts):
-        """The Euler chain over `ts` maps x to N(M x, C)."""
+    def transition(self, ts, euler=False):
+        """The SDE, or its Euler chain over `ts`, maps x to N(M x, C)."""
         A, S = self.A.detach().double().cpu(), self.S.double().cpu()
         M, C = torch.eye(len(A)).double(), 0 * A
         for h in ts.diff():
-            step = torch.eye(len(A)) + h * A
-            M, C = step @ M, step @ C @ step.T + h * S @ S.T
+            step, added = linear_step(A, S, h, euler)
+            M, C = step @ M, step @ C @ step.T + added
         return M, C
 
-    def conditioned(self, x0, ts, k, H, y, noise=0.0, prior_sd=0.0):
+    def conditioned(self, x0, ts, k, H, y, noise=0.0, prior_sd=0.0, euler=False):
         """The mean and sd of X_k given H X_K + noise = y, and log p(y)."""
         x0, H, y = (torch.as_tensor(value).double() for value in (x0, H, y))
-        (M, C), (N, D) = self.transition(ts[: k + 1]), self.transition(ts[k:])
+        (M, C), (N, D) = self.transition(ts[: k + 1], euler), self.transition(ts[k:], euler)
         mean, C = M @ x0, C + prior_sd**2 * M @ M.T
         total = H @ (N @ C @ N.T + D) @ H.T + torch.eye(len(H)) * torch.as_tensor(noise) ** 2
         gain = C @ N.T @ H.T @ total.inverse()
         log_p = torch.distributions.MultivariateNormal(H @ N @ mean, total).log_prob(y)
         return mean + gain @ (y - H @ N @ mean), (C - gain @ H @ N @ C).diag().sqrt(), float(log_p)
+
+
+def linear_step(A, S, h, euler=False):
+    """Of dX = A X dt + S dB: the matrix, and the covariance that it adds (Van Loan, 1978)."""
+    if euler:
+        return torch.eye(len(A)) + h * A, h * S @ S.T
+    both = (h * torch.cat([torch.cat([-A, S @ S.T], 1), torch.cat([0 * A, A.T], 1)])).matrix_exp()
+    step = both[len(A) :, len(A) :].T
+    return step, step @ both[: len(A), len(A) :]
 
 
 def oscillator():
@@ -86,24 +98,39 @@ def log_normal(x, mean, sd):
     return -0.5 * ((x - mean) / sd) ** 2 - torch.as_tensor(sd * math.sqrt(2 * math.pi)).log()
 
 
-def on_grid(sde, x0, ts, k, y=None, likelihood=None, grid=None):
-    """For a scalar SDE: the mean and sd of X_k given X_K = y or the `likelihood` of X_K, and log p."""
+def log_cir(y, x0, rate, level, sd):
+    """The density of X_1 under dX = rate (level − X) dt + sd √X dB, from the noncentral chi-squared law."""
+    scale = sd**2 * -math.expm1(-rate) / (4 * rate)
+    return float(ncx2.logpdf(y, 4 * rate * level / sd**2, x0 * math.exp(-rate) / scale, scale=scale))
+
+
+def on_grid(sde, x0, ts, k, y=None, likelihood=None, grid=None, euler=False):
+    """For a scalar SDE that ignores time: the mean and sd of X_k given X_K = y or its `likelihood`, and log p.
+
+    The SDE's own are extrapolated from two finer Euler chains.
+    """
     x = torch.linspace(-5, 5, 1001).double() if grid is None else grid.double()
+    dx = x[1] - x[0]
 
-    def density(j, start, end):
-        h, start = float(ts[j + 1] - ts[j]), start[:, None]
-        return log_normal(end, start + h * sde.f(ts[j], start), h**0.5 * sde.g(ts[j], start).abs()).exp()
+    def density(start, end, h):
+        start = start[:, None]
+        return log_normal(end, start + h * sde.f(ts[0], start), h**0.5 * sde.g(ts[0], start).abs()).exp()
 
-    dx, last = x[1] - x[0], len(ts) - 2
-    ahead = density(0, x.new_tensor([x0]), x)[0] * dx
-    for j in range(1, k):
-        ahead = ahead @ density(j, x, x) * dx
-    behind = density(last, x, y)[:, 0] if likelihood is None else density(last, x, x) @ likelihood(x) * dx
-    for j in reversed(range(k, last)):
-        behind = density(j, x, x) @ behind * dx
-    total = ahead @ behind
-    mean = (ahead * behind) @ x / total
-    return mean, ((ahead * behind) @ (x - mean) ** 2 / total).sqrt(), float(total.log())
+    def chain(count):
+        before, after = k * count, (len(ts) - 1 - k) * count
+        h = float(ts[k] - ts[0]) / before
+        ahead, kernel = density(x.new_tensor([x0]), x, h)[0] * dx, density(x, x, h) * dx
+        for _ in range(1, before):
+            ahead = ahead @ kernel
+        kernel = density(x, x, h := float(ts[-1] - ts[k]) / after) * dx
+        behind = density(x, y, h)[:, 0] if likelihood is None else kernel @ likelihood(x)
+        for _ in range(1, after):
+            behind = kernel @ behind
+        total = ahead @ behind
+        mean = (ahead * behind) @ x / total
+        return mean, ((ahead * behind) @ (x - mean) ** 2 / total).sqrt(), float(total.log())
+
+    return chain(1) if euler else tuple(2 * fine - coarse for fine, coarse in zip(chain(8), chain(4)))
 
 
 def assert_law(samples, k, mean, sd, log_p, least_ess=0.25, least_drawn=None):
@@ -120,11 +147,12 @@ def assert_law(samples, k, mean, sd, log_p, least_ess=0.25, least_drawn=None):
 
 
 def assert_log_p(samples, log_p, least_ess=0.25, least_drawn=None):
-    """As `assert_law`, for log p(y) alone. A further 0.01 allows for the reference's own error."""
+    """As `assert_law`, for log p(y) alone. The reference may be off by 0.01, and the steps by 0.05."""
     drawn = least_drawn or len(samples.log_weights)
     assert samples.ess >= least_ess and samples.num_drawn >= drawn, (samples.ess, samples.num_drawn)
     error = math.sqrt((1 / least_ess - 1) / drawn)
-    assert abs(samples.log_likelihood - log_p) <= 4.5 * error + 0.01, (samples.log_likelihood, log_p)
+    allowed = 4.5 * error + 0.01 + min(samples.grid_error, 0.05)
+    assert abs(samples.log_likelihood - log_p) <= allowed, (samples.log_likelihood, log_p)
 
 
 def python(*args, cwd=ROOT, **environment):

@@ -19,6 +19,7 @@ from tests.helpers import (
     assert_law,
     bistable,
     brownian,
+    euler_fit,
     first,
     fit,
     on_grid,
@@ -41,7 +42,7 @@ def test_default_fit_on_the_double_well(device):
 @pytest.mark.parametrize("name", ["rare-well", "friction", "switch", "integrated", "fhn-rare", "nclar-hard"])
 def test_reference_problems(name, device):
     p = PROBLEMS[name]
-    bridge = fit(
+    bridge = euler_fit(
         copy.deepcopy(p.sde).to(device), p.x0, p.ts, p.observe, noise_std=p.noise_std, y=p.y, ess=p.ess + 0.08
     )
     samples = bridge.sample(p.y, 20_000, times=p.times, generator=rng())
@@ -56,7 +57,7 @@ def test_reference_problems(name, device):
 def test_a_variance_that_a_rare_route_dominates(seed):
     """A late spike, of conditioned probability about 0.001, makes a fifth of one variance."""
     p = PROBLEMS["fhn"]
-    bridge = fit(p.sde, p.x0, p.ts, p.observe, noise_std=p.noise_std, y=p.y, seed=seed)
+    bridge = euler_fit(p.sde, p.x0, p.ts, p.observe, noise_std=p.noise_std, y=p.y, seed=seed)
     samples = bridge.sample(p.y, 20_000, times=p.times, generator=rng(seed))
     assert max(p.errors(samples.xs)) < 0.04 and abs(samples.log_likelihood - p.log_p) < 0.01
 
@@ -142,9 +143,9 @@ class Own(nn.Module):
 
 @pytest.mark.parametrize("y", [None, -1.0])
 def test_ctrl_c_keeps_what_ones_own_network_learned(y):
-    bridge = fit(bistable(), 0.5, TS, whole, y=y, network=Own(interrupt_at=201))
+    bridge = euler_fit(bistable(), 0.5, TS, whole, y=y, network=Own(interrupt_at=201))
     assert len(bridge.losses) == 200
-    assert_law(bridge.sample(-1.0, 4000), 10, *on_grid(bistable(), 0.5, TS, 10, y=-1.0))
+    assert_law(bridge.sample(-1.0, 4000), 10, *on_grid(bistable(), 0.5, TS, 10, y=-1.0, euler=True))
 
 
 @pytest.mark.parametrize("options", [{"target": "raw"}, {"target": "state"}, {"window": 0.1}])

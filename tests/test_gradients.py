@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from functools import partial
 
 import numpy as np
 import pytest
@@ -16,7 +15,7 @@ from tests.helpers import SDE, first, log_normal, rng, whole
 from torchsde_degenerate._likelihood import check
 from torchsde_degenerate._likelihood import value as likelihood
 
-fit = partial(helpers.fit, method="euler")
+fit = helpers.euler_fit
 TS = torch.linspace(0, 1, 11, dtype=torch.float64)
 GRID = torch.linspace(-6, 6, 1200, dtype=torch.float64)  # Zero falls between two points.
 
@@ -411,7 +410,9 @@ def test_a_value_far_from_the_control_is_refused_or_comes_with_a_warning():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         usual = bridge.log_likelihood(1.0, num_paths=1024)
-    exact = helpers.on_grid(sde, 1.0, helpers.TS, 1, likelihood=lambda x: log_normal(x, 1.0, 0.05).exp())[2]
+    exact = helpers.on_grid(
+        sde, 1.0, helpers.TS, 1, likelihood=lambda x: log_normal(x, 1.0, 0.05).exp(), euler=True
+    )[2]
     assert abs(usual - exact) < 0.1
 
 

@@ -1,6 +1,5 @@
 """By default the answer is the SDE's own, whatever `ts`. The references are in continuous time."""
 
-import functools
 import math
 import pickle
 
@@ -11,11 +10,10 @@ from torch.distributions import MultivariateNormal
 
 import torchsde_degenerate as td
 from problems.continuous import ANSWERS, CASES
-from tests.helpers import SDE, Linear, first, log_normal, rng, whole
+from tests.helpers import SDE, Linear, first, fit, log_normal, rng, whole
 from torchsde_degenerate._ladder import climbing
 from torchsde_degenerate._ladder.extrapolation import extrapolated
 
-fit = functools.partial(td.fit, seed=0, progress=False)
 N = 4000
 
 

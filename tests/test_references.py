@@ -93,7 +93,7 @@ def test_the_grid_on_an_excursion(is_euler):
 def test_the_lattice_on_a_linear_oscillator(coordinates, y):
     model = Model("", lambda z: -z.sum(1), BROWNIAN.sd, [0.2, 0.0], 0.1, 12, n=2)
     sde, ts = Linear([[0.0, 1], [-1, -1]], [[0.0], [1]]), 0.1 * torch.arange(13).double()
-    mean, sd, log_p = sde.conditioned(model.start, ts, 6, torch.eye(2)[coordinates], y)
+    mean, sd, log_p = sde.conditioned(model.start, ts, 6, torch.eye(2)[coordinates], y, euler=True)
     found = ending(model, picking("", coordinates), *y)
     assert max(abs(found.log_p - log_p), abs(found.means - mean[0]), abs(found.sds - sd[0])) < 1e-3
 

@@ -30,7 +30,7 @@ def mediocre(t, x, y):
 
 
 def test_a_mediocre_control_gives_the_right_law():
-    bridge, expected = steered(mediocre), on_grid(bistable(), 0.5, TS, 10, y=0.0)
+    bridge, expected = steered(mediocre), on_grid(bistable(), 0.5, TS, 10, y=0.0, euler=True)
     samples = bridge.sample(0.0, 8000)
     assert_law(samples, 10, *expected, least_ess=0.15)
     raw = bridge.sample(0.0, 8000, resample=False)
@@ -42,7 +42,7 @@ def test_a_mediocre_control_gives_the_right_law():
 @pytest.mark.slow
 def test_single_samples_are_corrected():
     draws = steered(mediocre).sample(torch.zeros(600, 1), 1).xs[10, :, 0, 0]
-    mean, sd, _ = on_grid(bistable(), 0.5, TS, 10, y=0.0)
+    mean, sd, _ = on_grid(bistable(), 0.5, TS, 10, y=0.0, euler=True)
     assert abs(draws.mean() - mean) < 4 * sd / 600**0.5
 
 

@@ -1,17 +1,12 @@
 """A dose that is given in an instant: dX = (u − k X) dt + σ dB, where u is a pulse of area one."""
 
-import functools
-
 import pytest
 import torch
 from scipy.optimize import minimize_scalar
 from torch.distributions import MultivariateNormal
 
-import torchsde_degenerate as td
-from tests.helpers import SDE, rng, whole
+from tests.helpers import SDE, estimate, fit, rng, whole
 
-fit = functools.partial(td.fit, seed=0, progress=False)
-estimate = functools.partial(td.estimate, seed=0, progress=False)
 AT, ONSET, WIDTH, SD = torch.arange(1, 11).double(), 2.4, 1e-3, 0.05
 
 

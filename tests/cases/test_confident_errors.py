@@ -25,18 +25,18 @@ HUNDRED_STEPS = torch.linspace(0, 1, 101, dtype=torch.float64)
 UNTRUSTED = "trust|root|mode|outside"
 
 
-# tests/test_random_problems.py checks the values of these two tests against a grid.
 @pytest.mark.slow
 @pytest.mark.parametrize("y, log_p", [(0.2, -0.1245), (0.02, 1.878), (0.003, 3.214)])
 def test_a_square_root_diffusion_near_zero(y, log_p):
-    ends = assert_right(quick_fit(cir_low(), 0.1), y, log_p)
+    """tests/test_references.py checks these values, and that of the next test, against a grid."""
+    ends = assert_right(quick_fit(cir_low(), 0.1, method="euler"), y, log_p)
     assert_close(ends, torch.full_like(ends, y))
 
 
 @pytest.mark.slow
 def test_noise_that_stops_at_a_level():
     sde = SDE(lambda t, x: 0 * x, lambda t, x: (x < 1).to(x))
-    bridge = quick_fit(sde, y=1.05)
+    bridge = quick_fit(sde, y=1.05, method="euler")
     ends = assert_right(bridge, 1.05, 0.268)
     assert_close(ends, torch.full_like(ends, 1.05))
     assert bridge.sample(None, 4000, resample=False).ess > 0.15  # Paths may linger near y for many steps.

@@ -13,7 +13,18 @@ from torch.distributions import Normal
 from torch.testing import assert_close
 
 from tests.cases.checks import assert_right, or_refused, quick_fit
-from tests.helpers import SDE, TS, Linear, bistable, brownian, first, log_normal, on_grid, oscillator, rng
+from tests.helpers import (
+    SDE,
+    TS,
+    Linear,
+    bistable,
+    brownian,
+    first,
+    log_normal,
+    on_grid,
+    oscillator,
+    rng,
+)
 
 REFUSAL = (ValueError, RuntimeError)
 
@@ -80,7 +91,9 @@ class Predation(torchsde.SDEIto):
 @pytest.mark.slow
 def test_code_that_fails_where_its_own_paths_do_not_go():
     y = [47.6, 447.2]
-    bridge = quick_fit(Predation(), [71, 79], torch.linspace(0, 10, 101), noise_std=1.0, y=y, steps=600)
+    bridge = quick_fit(
+        Predation(), [71, 79], torch.linspace(0, 10, 101), noise_std=1.0, y=y, steps=600, method="euler"
+    )
     assert_right(bridge, y, -9.63, num=4000)  # From forward paths.
 
 

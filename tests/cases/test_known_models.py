@@ -13,12 +13,9 @@ import torchsde
 from torch import nn
 from torch.distributions import Bernoulli, Normal, Poisson
 
-import torchsde_degenerate as td
 from tests.cases.checks import or_refused
-from tests.helpers import SDE, brownian, log_normal, rng, whole
+from tests.helpers import SDE, brownian, estimate, fit, log_normal, rng, whole
 
-fit = functools.partial(td.fit, seed=0, progress=False)
-estimate = functools.partial(td.estimate, seed=0, progress=False)
 TIMES = torch.arange(1, 11).double()
 
 

@@ -1,7 +1,5 @@
 """Brownian motion that is seen through a limit, a flat tail or a sharp likelihood."""
 
-import functools
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,10 +7,7 @@ import torch
 from scipy.stats import norm
 from torch.distributions import Poisson
 
-import torchsde_degenerate as td
-from tests.helpers import brownian, rng, whole
-
-fit = functools.partial(td.fit, seed=0, progress=False)
+from tests.helpers import brownian, fit, rng, whole
 
 
 def assert_log_p(bridge, log_p):

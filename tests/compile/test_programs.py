@@ -122,10 +122,12 @@ def test_a_random_program_gives_what_torch_does(seed, dtype, monkeypatch):
     torch.testing.assert_close(run(code, x), torch.cat(values, 1), rtol=0, atol=0, equal_nan=True)
 
 
-def test_lgamma_keeps_its_digits_from_tiny_to_huge_counts():
+@pytest.mark.parametrize("name", ["lgamma", "tan", "sinh", "cosh", "asinh", "atanh"])
+def test_a_function_keeps_its_digits_from_tiny_to_huge_values(name):
     x = torch.cat([torch.logspace(-300, 305, 3000, dtype=torch.float64), torch.arange(-400, 1400) / 100])
-    found = run(traced(torch.lgamma, x[-3:, None]), x[:, None])[:, 0]
-    torch.testing.assert_close(found, x.lgamma(), rtol=1e-12, atol=0)
+    function = getattr(torch, name)
+    found = run(traced(function, x[:3, None]), x[:, None])[:, 0]
+    torch.testing.assert_close(found, function(x), rtol=1e-12, atol=0, equal_nan=True)
 
 
 def covariance(x):

@@ -1,6 +1,5 @@
 """Whole calls, compiled and in torch."""
 
-import functools
 import gc
 import math
 import weakref
@@ -14,13 +13,11 @@ from torch.distributions import Poisson
 import torchsde_degenerate as td
 from problems.generated import generate
 from problems.series import SERIES, with_unknowns
-from tests.helpers import SDE, bistable, rng, whole
+from tests.helpers import SDE, bistable, fit, rng, whole
 from torchsde_degenerate._compile import kernels, scan
 from torchsde_degenerate._compile.scan import FLAG, Kernel, Scan
 from torchsde_degenerate._compile.session import eagerly, session
 from torchsde_degenerate._compile.state import State
-
-fit = functools.partial(td.fit, seed=0, progress=False)
 
 
 @pytest.fixture

@@ -5,15 +5,15 @@ import math
 import pytest
 import torch
 
-from tests.helpers import SDE, TS, brownian, fit, log_normal, rng, whole
+from tests.helpers import SDE, TS, brownian, fit, log_cir, log_normal, rng, whole
 
 N = 4000
 ERROR = math.sqrt(4 / N)  # `sample` draws until its paths are worth N / 4 independent ones.
 SHORT = TS[::2]
 
 
-def assert_density(sde, x0, observe, y, log_p, ts=SHORT):
-    samples = fit(sde, x0, ts, observe, y=y, steps=120).sample(y, N, generator=rng())
+def assert_density(sde, x0, observe, y, log_p, ts=SHORT, method=None):
+    samples = fit(sde, x0, ts, observe, y=y, steps=120, method=method).sample(y, N, generator=rng())
     assert abs(samples.log_likelihood - log_p) <= 4 * ERROR, (samples.log_likelihood, log_p)
     assert (observe(samples.xs[-1]) - torch.tensor(y)).abs().max() < 1e-4
     return samples
@@ -88,13 +88,12 @@ def root_noise():
 )
 def test_noise_that_vanishes(sde, x0, y, width):
     """The absorbed chain's density jumps at each multiple of its drift's step, so y lies between two."""
-    assert_density(sde, x0, whole, y, density(forward(sde, x0), y, width))
+    assert_density(sde, x0, whole, y, density(forward(sde, x0), y, width), method="euler")
 
 
 @pytest.mark.slow
 def test_two_coordinates_whose_noise_vanishes():
-    step = forward(root_noise(), 0.08, TS[::5])
-    log_p = density(step, 0.01, 0.002) + density(step, 0.05, 0.002)
+    log_p = sum(log_cir(y, 0.08, 0.5, 0.1, 0.7) for y in (0.01, 0.05))
     assert_density(root_noise(), [0.08, 0.08], whole, [0.01, 0.05], log_p, TS[::5])
 
 
@@ -118,7 +117,9 @@ def test_faint_noise_decides_where_the_drift_has_erased_the_past():
         share / math.sqrt(math.tau * variance(*regime, halfway, 10))
         for share, regime in ((chance, (18, 0.02)), (1 - chance, (1, 1)))
     )
-    samples = assert_density(SDE(f, g), [0.0, 0], lambda x: x[:, 1], 0.0, math.log(trapped + free), TS)
+    samples = assert_density(
+        SDE(f, g), [0.0, 0], lambda x: x[:, 1], 0.0, math.log(trapped + free), TS, method="euler"
+    )
     assert abs((samples.xs[-1, :, 0] > 1.6).float().mean() - trapped / (trapped + free)) < 2 * ERROR
 
 
@@ -129,7 +130,14 @@ def test_a_running_maximum():
 
     sde = SDE(f, lambda t, x: x.new_tensor([1.0, 0]).expand_as(x))
     highest = (torch.randn(9, 1_000_000, generator=rng()) * 0.1**0.5).cumsum(0).amax(0)
-    assert_density(sde, [0, 0], lambda x: x[:, 1:], 1.0, (((highest - 1).abs() < 0.02) / 0.04).mean().log())
+    assert_density(
+        sde,
+        [0, 0],
+        lambda x: x[:, 1:],
+        1.0,
+        (((highest - 1).abs() < 0.02) / 0.04).mean().log(),
+        method="euler",
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

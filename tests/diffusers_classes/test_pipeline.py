@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import torchsde_degenerate as td
 from examples import fashion
 from tests.diffusers_classes.hub import stand_in
-from tests.helpers import ROOT, TS, bistable, first, fit, on_grid, oscillator, python, rng, whole
+from tests.helpers import ROOT, TS, bistable, euler_fit, first, fit, on_grid, oscillator, python, rng, whole
 from tests.test_fitting import Own
 
 Pipeline = td.DegenerateBridgePipeline
@@ -107,7 +107,9 @@ def test_save_and_load_is_exact(tmp_path_factory, dtype, observe, kind):
         )
     else:
         options = {"tuned": {"y": 1}, "noisy": {"noise_std": 0.2}, "own": {"network": Own()}}.get(kind, {})
-        bridge = fit(bistable(), x0, ts, observe, steps=10, likelihood=code.get("likelihood"), **options)
+        bridge = euler_fit(
+            bistable(), x0, ts, observe, steps=10, likelihood=code.get("likelihood"), **options
+        )
     pipe = Pipeline.from_bridge(bridge)
     pipe.save_pretrained(folder)
     loaded = load(folder, observe=observe, **code, **({"network": Own()} if kind == "own" else {}))
@@ -142,7 +144,7 @@ def test_the_released_format_opens():
     )
     samples = bridge.sample(-1.0, 4000)
     assert (
-        abs(samples.log_likelihood - on_grid(bistable(), 0.5, TS, 10, y=-1.0)[2]) < 0.05
+        abs(samples.log_likelihood - on_grid(bistable(), 0.5, TS, 10, y=-1.0, euler=True)[2]) < 0.05
         and samples.ess > 0.65
     )
 

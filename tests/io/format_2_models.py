@@ -48,10 +48,12 @@ def series():
     prior, quick = Normal(torch.zeros(2), 0.5), {"at": AT, "steps": None}
 
     def smoothed(ys, noise, prior_sd=0.0):
-        return lambda: at_middle(*(kalman(spring, [0, 0], TS, [[1, 0]], AT, y, noise, prior_sd) for y in ys))
+        return lambda: at_middle(
+            *(kalman(spring, [0, 0], TS, [[1, 0]], AT, y, noise, prior_sd, euler=True) for y in ys)
+        )
 
     def in_the_well(y, log_potential):
-        return lambda: at_middle(forward_backward(bistable(), 0.5, TS, AT, y, log_potential))
+        return lambda: at_middle(forward_backward(bistable(), 0.5, TS, AT, y, log_potential, euler=True))
 
     noisy, one = in_the_well(VALUES, lambda x, y: log_normal(x, y, 0.2)), SUBJECTS[:1]
     cases, sds = [4.0, 2, NAN, 0], torch.tensor([[0.05], [0.1], [0.2], [0.1]])
@@ -125,7 +127,7 @@ def ends():
     code, x0 = {"sde": mixed, "observe": lambda x: x @ TURN.to(x)}, TURN @ torch.full((6,), 0.5)
 
     def cells():
-        means, sds, log_ps = zip(*(on_grid(cell, 0.5, TS, MIDDLE, y=y) for y in CELLS.tolist()))
+        means, sds, log_ps = zip(*(on_grid(cell, 0.5, TS, MIDDLE, y=y, euler=True) for y in CELLS.tolist()))
         turn = TURN.double()
         return turn @ torch.stack(means), (turn**2 @ torch.stack(sds) ** 2).sqrt(), sum(log_ps)
 

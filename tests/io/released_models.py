@@ -55,7 +55,7 @@ def tilt(x):
 
 
 def well(**condition):
-    return on_grid(bistable(), 0.5, TS, MIDDLE, **condition)
+    return on_grid(bistable(), 0.5, TS, MIDDLE, **condition, euler=True)
 
 
 def from_roots(roots, slopes, x0):
@@ -89,10 +89,10 @@ def models():
         return prior.sample((num,))
 
     def started():
-        return decay.conditioned([1.0], TS, MIDDLE, [[1]], [2.0], prior_sd=2.0)
+        return decay.conditioned([1.0], TS, MIDDLE, [[1]], [2.0], prior_sd=2.0, euler=True)
 
     def along_the_line():
-        mean, sd, log_p = line.conditioned([0, 1], TS, MIDDLE, [[1, 0]], [1.0])
+        mean, sd, log_p = line.conditioned([0, 1], TS, MIDDLE, [[1, 0]], [1.0], euler=True)
         return mean, sd, log_p - math.log(5) / 2
 
     def tilted():
@@ -122,7 +122,7 @@ def models():
             {"sde": spring, "observe": whole},
             [0, 0],
             [0.4, 0.2],
-            lambda: spring.conditioned([0, 0], TS, MIDDLE, torch.eye(2), [0.4, 0.2]),
+            lambda: spring.conditioned([0, 0], TS, MIDDLE, torch.eye(2), [0.4, 0.2], euler=True),
         ),
         "own-network": Model(plain | {"network": Small()}, 0.5, 0.8, lambda: well(y=0.8)),
         "from-control": Model(plain | {"network": straight}, 0.5, 0.8, lambda: well(y=0.8)),
@@ -133,14 +133,14 @@ def models():
             {"sde": spring, "observe": first},
             [0, 0],
             0.5,
-            lambda: spring.conditioned([0, 0], TS, MIDDLE, [[1, 0]], [0.5], 0.1),
+            lambda: spring.conditioned([0, 0], TS, MIDDLE, [[1, 0]], [0.5], 0.1, euler=True),
             {"noise_std": 0.1, "steps": None},
         ),
         "state-dependent-noise": Model(
             {"sde": growth, "observe": whole},
             1.0,
             1.8,
-            lambda: on_grid(growth, 1.0, TS, MIDDLE, y=1.8, grid=torch.linspace(0.2, 5, 1001)),
+            lambda: on_grid(growth, 1.0, TS, MIDDLE, y=1.8, grid=torch.linspace(0.2, 5, 1001), euler=True),
         ),
         "cir-low": Model(
             {"sde": cir_low(), "observe": whole},

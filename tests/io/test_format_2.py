@@ -44,7 +44,7 @@ def test_the_law_is_right(kind):
     means, sds, log_ps = model.law()
     subjects = [samples]
     if samples.ess.ndim:
-        names = ("log_weights", "ess", "log_likelihood", "num_drawn")
+        names = ("log_weights", "ess", "log_likelihood", "num_drawn", "grid_error")
         rows = zip(samples.xs.unbind(1), *(getattr(samples, name) for name in names))
         subjects = [SimpleNamespace(**dict(zip(("xs", *names), row))) for row in rows]
     laws = zip(means, sds, log_ps) if isinstance(log_ps, list) else [(means, sds, log_ps)]

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.helpers import TS, Linear, brownian, fit
+from tests.helpers import TS, Linear, brownian, euler_fit, fit
 from tests.paths.grid import assert_share, log_tail, sampled
 
 # `ess=` only ends the polishing sooner. It is the search before it that finds or loses a route.
@@ -28,7 +28,9 @@ def test_a_narrow_route_beside_a_wide_one():
         return (x[:, 0] > 6.4) & (x[:, 1].abs() < 0.05) | (x[:, 0] < -6.9)
 
     narrow, wide = math.exp(log_tail(6.4)) * math.erf(0.05 / 2**0.5), math.exp(log_tail(6.9))
-    samples = sampled(fit(brownian(), [0, 0], TS, event, y=True, ess=0.1), math.log(narrow + wide), True)
+    samples = sampled(
+        euler_fit(brownian(), [0, 0], TS, event, y=True, ess=0.1), math.log(narrow + wide), True
+    )
     assert_share(samples.xs[-1, :, 0] > 0, narrow / (narrow + wide))
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.distributions import Normal
 
 import torchsde_degenerate as td
-from tests.helpers import SDE, TS, Linear, brownian, fit, log_normal, rng, whole
+from tests.helpers import SDE, TS, Linear, brownian, euler_fit, fit, log_normal, rng, whole
 from tests.paths.grid import assert_mean, assert_share, log_tail, sampled, solve
 from torchsde_degenerate._conditions.route import Route
 
@@ -39,7 +39,7 @@ def assert_answer(bridge, answer, y=None):
 
 @pytest.mark.parametrize("watched", [(), ("reach",), ("stay",), ("reach", "stay")], ids=str)
 def test_bools_and_floats_together(watched):
-    bridge = fit(pulled(), 0.0, TS, **route(watched), **QUICK)
+    bridge = euler_fit(pulled(), 0.0, TS, **route(watched), **QUICK)
     samples = assert_answer(bridge, solve(drift, (0, 0), TS, 1.5, -0.3, watched))
     x, is_before = samples.xs[..., 0], TS[:, None] < samples.reached_at - 1e-6
     assert ((x > -0.3) & (x <= 1.5))[is_before].all()
@@ -54,7 +54,7 @@ def test_a_path_is_free_once_it_has_arrived():
 
 
 def test_with_a_noisy_end():
-    bridge = fit(pulled(), 0.0, TS, whole, y=0.2, noise_std=0.2, **route(), **QUICK)
+    bridge = euler_fit(pulled(), 0.0, TS, whole, y=0.2, noise_std=0.2, **route(), **QUICK)
     data = {20: lambda x: log_normal(x, 0.2, 0.2).exp()}
     assert_answer(bridge, solve(drift, (0, 0), TS, 1.5, -0.3, data=data), 0.2)
 
@@ -76,7 +76,7 @@ def test_with_an_event_at_the_end():
 def test_with_a_series_and_a_random_start(reaches):
     y, code = {6: 0.6, 14: 0.1}, route(("stay",)) | ({} if reaches else {"reach": None})
     series = {"at": TS[list(y)], "y": list(y.values()), "noise_std": 0.3}
-    bridge = fit(pulled(), Normal(0.5, 0.2), TS, whole, **series, **code, **QUICK)
+    bridge = euler_fit(pulled(), Normal(0.5, 0.2), TS, whole, **series, **code, **QUICK)
     data = {k: lambda x, value=value: log_normal(x, value, 0.3).exp() for k, value in y.items()}
     assert_answer(bridge, solve(drift, (0.5, 0.2), TS, 1.5 if reaches else None, -0.3, ("stay",), data))
 
@@ -90,14 +90,14 @@ def test_with_an_exact_series():
 
 
 def test_a_random_start_may_have_arrived_already():
-    bridge = fit(pulled(), Normal(0.0, 0.6), TS, reach=route()["reach"], **QUICK)
+    bridge = euler_fit(pulled(), Normal(0.0, 0.6), TS, reach=route()["reach"], **QUICK)
     answer = solve(drift, (0, 0.6), TS, 1.5)
     assert_share(assert_answer(bridge, answer).reached_at == 0, math.exp(log_tail(2.5) - answer.log_p))
 
 
 def test_saving_loading_and_regridding(tmp_path):
     watched, fine = ("reach", "stay"), torch.linspace(0, 1, 41, dtype=torch.float64)
-    bridge = fit(pulled(), 0.0, TS, **route(watched), **QUICK)
+    bridge = euler_fit(pulled(), 0.0, TS, **route(watched), **QUICK)
     bridge.save(tmp_path)
     loaded = td.Bridge.load(tmp_path, sde=pulled(), **route(watched))
     first, second = (one.sample(num_samples=8, generator=rng()) for one in (bridge, loaded))
@@ -138,7 +138,7 @@ def test_noise_that_does_not_act_across_the_barrier():
     sde = Linear([[0, 1], [0, 0]], [[0], [1]])
     velocities = (torch.randn(19, 200_000, generator=rng()) * 0.05**0.5).cumsum(0)
     hits = (0.05 * velocities.cumsum(0)).amax(0) > 0.8
-    sampled(fit(sde, [0, 0], TS, reach=lambda x: x[:, 0] - 0.8, **QUICK), hits.double().mean().log())
+    sampled(euler_fit(sde, [0, 0], TS, reach=lambda x: x[:, 0] - 0.8, **QUICK), hits.double().mean().log())
 
 
 @pytest.mark.parametrize("row", [[1, 0], [0, 1]], ids=["smooth", "noisy"])
@@ -158,7 +158,7 @@ def test_a_slab_that_one_step_can_leap():
 @pytest.mark.slow
 def test_the_likelihood_of_a_barrier_has_its_gradient():
     height = torch.tensor(1.5, requires_grad=True)
-    bridge = fit(brownian(), 0.0, TS[::5], stay=lambda x: height**2 - x**2, steps=120)
+    bridge = euler_fit(brownian(), 0.0, TS[::5], stay=lambda x: height**2 - x**2, steps=120)
     values = []
     for seed in range(8):
         values.append(

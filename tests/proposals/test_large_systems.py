@@ -5,14 +5,14 @@ import torch
 from torch.testing import assert_close
 
 import torchsde_degenerate as td
-from tests.helpers import SDE, TS, assert_law, bistable, fit, on_grid, rng, whole
+from tests.helpers import SDE, TS, assert_law, bistable, euler_fit, fit, on_grid, rng, whole
 
 CELLS, GRID = 6, TS[::2]
 
 
-def independent_cells(sde, y):
+def independent_cells(sde, y, euler=False):
     """The means and sds halfway, and log p, of cells that do not interact."""
-    means, sds, log_ps = zip(*(on_grid(sde, 0.5, GRID, 5, y=float(value)) for value in y))
+    means, sds, log_ps = zip(*(on_grid(sde, 0.5, GRID, 5, y=float(value), euler=euler) for value in y))
     return torch.stack(means), torch.stack(sds), sum(log_ps)
 
 
@@ -52,6 +52,6 @@ def test_many_values_far_away(form, options, tmp_path):
 @pytest.mark.slow
 def test_a_likely_y_gets_the_control_for_every_y():
     sde, y = bistable(), torch.tensor([1.0, 0.9, 0.8, 1.1, 0.7, 0.9])
-    bridge = fit(sde, [0.5] * CELLS, GRID, whole, y=y)
+    bridge = euler_fit(sde, [0.5] * CELLS, GRID, whole, y=y)
     assert bridge.target == "transported"
-    assert_law(bridge.sample(None, 4000), 5, *independent_cells(sde, y), least_ess=0.5)
+    assert_law(bridge.sample(None, 4000), 5, *independent_cells(sde, y, euler=True), least_ess=0.5)

@@ -1,13 +1,15 @@
-"""The law of an Euler chain given a series, by methods that owe nothing to the package."""
+"""The law of an SDE, or of its Euler chain, given a series, by methods that owe nothing to the package."""
 
 import math
 from typing import NamedTuple
 
 import torch
+from torch.nn.functional import pad
 
-from tests.helpers import assert_log_p, log_normal
+from tests.helpers import assert_log_p, linear_step, log_normal
 
 NAN = math.nan
+SUBSTEPS = 32  # Of Euler's, that stand for one step of the SDE itself.
 
 
 class Answer(NamedTuple):
@@ -25,7 +27,7 @@ def grid(end, steps, start=0.0):
     return torch.linspace(start, end, steps + 1, dtype=torch.float64)
 
 
-def kalman(sde, x0, ts, H, at, y, noise=0.0, prior_sd=0.0):
+def kalman(sde, x0, ts, H, at, y, noise=0.0, prior_sd=0.0, euler=False):
     """For an affine SDE. The filter's state is the whole path, so it smooths too. `noise` may be exact zero.
 
     A value that is already certain adds nothing to log p. `ts` must hold the times `at`.
@@ -36,11 +38,15 @@ def kalman(sde, x0, ts, H, at, y, noise=0.0, prior_sd=0.0):
     basis = torch.cat([torch.zeros(1, n), torch.eye(n)]).to(like)
     means, roots = [x0], [torch.diag(double(prior_sd).expand(n))]
     for t, h in zip(ts, ts.diff()):
-        f, g = sde.f(t, basis).detach().double(), sde.g(t, basis)[0].detach().double()
-        A = torch.eye(n) + h * (f[1:] - f[0]).T
-        means.append(A @ means[-1] + h * f[0])
-        roots.append(torch.cat([A @ roots[-1], h.sqrt() * (g.diag() if g.ndim == 1 else g)], 1))
-    root = torch.cat([torch.nn.functional.pad(one, (0, roots[-1].shape[1] - one.shape[1])) for one in roots])
+        f, g = (one(t if euler else t + h / 2, basis).detach().double() for one in (sde.f, sde.g))
+        # A last coordinate that stays at one carries the drift's constant.
+        slopes, S = torch.cat([f[1:] - f[0], f[:1]]).T, g[0].diag() if g.ndim == 2 else g[0]
+        step, added = linear_step(pad(slopes, (0, 0, 0, 1)), pad(S, (0, 0, 0, 1)), h, euler)
+        variances, axes = torch.linalg.eigh(added[:n, :n])
+        own = axes * torch.where(variances > 1e-14 * variances[-1], variances, 0).sqrt()
+        means.append(step[:n, :n] @ means[-1] + step[:n, n])
+        roots.append(torch.cat([step[:n, :n] @ roots[-1], own], 1))
+    root = torch.cat([pad(one, (0, roots[-1].shape[1] - one.shape[1])) for one in roots])
     mean, log_p = torch.cat(means), 0.0
     for time, row, sds in zip(at, y, double(noise).expand_as(y)):
         k = int((ts - time).abs().argmin())
@@ -55,21 +61,24 @@ def kalman(sde, x0, ts, H, at, y, noise=0.0, prior_sd=0.0):
     return Answer(mean.view(-1, n), root.norm(dim=1).view(-1, n), log_p)
 
 
-def forward_backward(sde, x0, ts, at, y, log_potential, reach=4.0, points=801):
+def forward_backward(sde, x0, ts, at, y, log_potential, reach=4.0, points=801, euler=False):
     """For a scalar SDE that ignores time, on an even `ts`. `log_potential(x, y)` scores one datum."""
     x, h = (torch.arange(points - 1).double() + 0.5) * 2 * reach / (points - 1) - reach, float(ts[1] - ts[0])
+    count = 1 if euler else SUBSTEPS
+    h /= count
 
     def moves(start):
         mean, sd = start + h * sde.f(ts[0], start), h**0.5 * sde.g(ts[0], start).abs()
         return log_normal(x, mean, sd).exp() * (x[1] - x[0])
 
     kernel, potentials = moves(x[:, None]), torch.ones(len(ts), len(x)).double()
+    first, kernel = moves(double([[x0]]))[0] @ kernel.matrix_power(count - 1), kernel.matrix_power(count)
     for time, value in zip(at, double(y)):
         if not value.isnan():
             potentials[(ts - time).abs().argmin()] = log_potential(x, value).exp()
     ahead, log_p = [], 0.0
     for potential in potentials[1:]:
-        law = (ahead[-1] @ kernel if ahead else moves(double([[x0]]))[0]) * potential
+        law = (ahead[-1] @ kernel if ahead else first) * potential
         log_p += float(law.sum().log())
         ahead.append(law / law.sum())
     behind = [torch.ones_like(x)]

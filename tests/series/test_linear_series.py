@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.distributions import Independent, MultivariateNormal, Normal
 
 import torchsde_degenerate as td
-from tests.helpers import SDE, Linear, assert_log_p, brownian, first, fit, rng, whole
+from tests.helpers import SDE, Linear, assert_log_p, brownian, euler_fit, first, fit, rng, whole
 from tests.series.smoothers import NAN, assert_smooths, double, grid, kalman
 
 X0, TS, AT = [0.5, 0.0], grid(2, 20), [0.4, 0.8, 1.1, 1.6]
@@ -25,11 +25,13 @@ def draw(bridge, y=None, num=2000):
     return bridge.sample(y, num, generator=rng())
 
 
-def check(sde, x0, ts, H, at, y, noise=0.0, prior_sd=0.0, start=None, least_ess=0.5):
+def check(sde, x0, ts, H, at, y, noise=0.0, prior_sd=0.0, start=None, least_ess=0.5, method=None):
     observe = lambda x: x @ double(H).to(x).T  # noqa: E731
-    bridge = fit(sde, x0 if start is None else start, ts, observe, at=at, y=y, noise_std=noise)
+    bridge = fit(sde, x0 if start is None else start, ts, observe, at=at, y=y, noise_std=noise, method=method)
     assert bridge.losses == []
-    assert_smooths(draw(bridge), kalman(sde, x0, bridge.ts, H, at, y, noise, prior_sd), least_ess)
+    assert_smooths(
+        draw(bridge), kalman(sde, x0, bridge.ts, H, at, y, noise, prior_sd, bool(method)), least_ess
+    )
     return bridge
 
 
@@ -63,12 +65,12 @@ def test_position_and_velocity_are_exact_at_every_other_step():
 @pytest.mark.parametrize("at", [[0.4, 0.5], [0.1, 0.8]], ids=["after-another", "after-the-start"])
 def test_values_too_close_together_say_how_fine_a_grid_is_needed(at):
     with pytest.raises(ValueError, match="at least 2 steps between"):
-        draw(fit(spring(), X0, TS, whole, at=at, y=Y[1:3]))
+        draw(euler_fit(spring(), X0, TS, whole, at=at, y=Y[1:3]))
 
 
 def test_a_position_one_step_after_a_fixed_start_says_how_fine_a_grid_is_needed():
     with pytest.raises(ValueError, match="at least 2 steps between"):
-        draw(fit(spring(), X0, TS, first, at=[0.1, 0.8], y=[0.52, 0.2]))
+        draw(euler_fit(spring(), X0, TS, first, at=[0.1, 0.8], y=[0.52, 0.2]))
 
 
 def test_three_integrals_deep():
@@ -82,7 +84,7 @@ def test_a_coupling_that_switches_moves_the_landing(is_on):
         lambda t, x: torch.stack([x[:, 1] * (is_on(t) | (t < 0.25)), -x[:, 1]], 1),
         lambda t, x: x.new_tensor([0, 1]).expand_as(x),
     )
-    check(sde, X0, TS, POSITION, [0.5, 1.0, 1.6], [0.52, 0.6, 0.5])
+    check(sde, X0, TS, POSITION, [0.5, 1.0, 1.6], [0.52, 0.6, 0.5], method="euler")
 
 
 def test_a_coordinate_that_rests_for_hundreds_of_steps_is_no_constant():
@@ -182,9 +184,9 @@ def test_correlated_errors(y):
     mixing, rate = torch.tensor([[0.2, 0], [0.15, 0.1]]), 10.0
     A = [[0.0, 1, 0, 0], [-2, -0.5, 0, 0], [0, 0, -rate, 0], [0, 0, 0, -rate]]
     wider = Linear(A, [[0.0, 0, 0], [1, 0, 0], [0, rate**0.5, 0], [0, 0, rate**0.5]])
-    answer = kalman(wider, [*X0, 0, 0], TS, torch.cat([BOTH, mixing], 1), AT, y)
+    answer = kalman(wider, [*X0, 0, 0], TS, torch.cat([BOTH, mixing], 1), AT, y, euler=True)
     law = lambda g: MultivariateNormal(g, scale_tril=mixing.to(g))  # noqa: E731
-    bridge = fit(spring(), X0, TS, whole, at=AT, y=y, likelihood=law)
+    bridge = euler_fit(spring(), X0, TS, whole, at=AT, y=y, likelihood=law)
     assert_smooths(draw(bridge), answer._replace(mean=answer.mean[:, :2], sd=answer.sd[:, :2]))
 
 
@@ -217,4 +219,4 @@ def test_random_linear_models(seed, n, d, is_random, has_exact):
     noise = 10 ** (-2 * torch.rand(4, k)) * ((torch.rand(4, k) < 0.5) | (not has_exact))
     y = (path @ H.T + noise * torch.randn(4, k)).masked_fill(torch.rand(4, k) < 0.2, NAN)
     start = Independent(Normal(x0, 1.0), 1) if is_random else None
-    check(sde, x0, TS, H, TS[nodes], y.detach(), noise, float(is_random), start)
+    check(sde, x0, TS, H, TS[nodes], y.detach(), noise, float(is_random), start, method="euler")

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.distributions import Bernoulli, Binomial, Categorical, Normal, Poisson, StudentT, Uniform
 
-from tests.helpers import SDE, assert_log_p, bistable, brownian, fit, log_normal, rng, whole
+from tests.helpers import SDE, assert_log_p, bistable, brownian, euler_fit, fit, log_normal, rng, whole
 from tests.series.smoothers import NAN, Answer, assert_smooths, double, forward_backward, grid
 
 TS, AT = grid(2, 20), [0.3, 0.6, 0.7, 1.2, 1.7]
@@ -152,8 +152,8 @@ def test_counts_missing_in_one_column_only():
 def test_the_standard_error_is_honest_and_early_times_stay_diverse():
     sde, law, ts = reverting(), lambda g: StudentT(3, g, 0.1), grid(10, 50)
     y = torch.sin(ts[1:]) + 0.1 * StudentT(3).sample((50,))
-    answer = forward_backward(sde, 0, ts, ts[1:], y, lambda x, y: law(x).log_prob(y))
-    bridge, repeats = fit(sde, [0.0], ts, whole, at=ts[1:], y=y, likelihood=law), 30
+    answer = forward_backward(sde, 0, ts, ts[1:], y, lambda x, y: law(x).log_prob(y), euler=True)
+    bridge, repeats = euler_fit(sde, [0.0], ts, whole, at=ts[1:], y=y, likelihood=law), 30
     runs = [bridge.sample(None, 1024, times=ts[1:2], generator=rng(seed)) for seed in range(repeats)]
     errors = double([(out.log_likelihood - answer.log_p) / out.log_likelihood_se for out in runs])
     assert 1 / 1.5 < errors.square().mean().sqrt() < 1.5

@@ -14,7 +14,7 @@ def flat():
 
 def exact_slopes(sde, ts, k):
     """The Euler chain's control for Y = X₁(T) is (x, y) times this matrix."""
-    (M, C), carry = sde.transition(ts[k:]), sde.transition(ts[k + 1 :])[0]
+    (M, C), carry = sde.transition(ts[k:], euler=True), sde.transition(ts[k + 1 :], euler=True)[0]
     return torch.outer(torch.cat([-M[0], torch.ones(1)]), carry[0] @ sde.S.double() / C[0, 0])
 
 

@@ -44,8 +44,23 @@ class Operand(NamedTuple):
 # What the loop over steps keeps for the instructions, a word each. The caller sets those from "arena" on.
 FRAME = "lane", "count", "row", "step", "sources", "arena", "pitch", "seed"
 
-_C_FUNCTIONS = dict.fromkeys(("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"), 1)
-_C_FUNCTIONS |= {"erf": 1, "erfc": 1, "atan2": 2, "fmod": 2, "hypot": 2}
+_C_FUNCTIONS = dict.fromkeys(("asin", "acos", "atan", "acosh", "erf", "erfc"), 1)
+_C_FUNCTIONS |= dict.fromkeys(("atan2", "fmod", "hypot"), 2)
+_SPELT_OUT = (
+    "single",
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+    "lgamma",
+    "sin",
+    "cos",
+    "tan",
+    "sinh",
+    "cosh",
+    "asinh",
+    "atanh",
+)
 ARITHMETIC: dict[str, tuple[int, Callable[..., Vector]]] = {
     "add": (2, lambda a, b: a + b),
     "sub": (2, lambda a, b: a - b),
@@ -65,10 +80,7 @@ ARITHMETIC: dict[str, tuple[int, Callable[..., Vector]]] = {
     "or": (2, lambda a, b: (a > b).where(a, b)),
     "where": (3, lambda mask, a, b: mask.compare("une", 0).where(a, b)),
     "pow": (2, vectors.power),
-    **{
-        name: (1, getattr(vectors, name))
-        for name in ("single", "exp", "expm1", "log", "log1p", "sin", "cos", "lgamma")
-    },
+    **{name: (1, getattr(vectors, name)) for name in _SPELT_OUT},
     **{name: (count, partial(vectors.by_lane, name)) for name, count in _C_FUNCTIONS.items()},
     # Pairs that are so common that one call for both pays.
     "add mul": (3, lambda a, b, c: a * b + c),

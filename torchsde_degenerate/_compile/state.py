@@ -80,8 +80,9 @@ class State:
                 self._values[name] = mapped(
                     lambda one: one[rows] if len(one) == self.lanes else one, self._values[name]
                 )
-        if spans:
-            self.arena[spans, : self.lanes] = self.arena[spans].take(rows.numpy(force=True), 1)
+        sources = rows.numpy(force=True)
+        for row in spans:  # One at a time, each stays in the cache.
+            self.arena[row, : self.lanes] = self.arena[row].take(sources)
 
     def form(self, name: str) -> tuple[Any, tuple[Spec, ...]]:
         """An entry's structure, and the specs of its tensors."""

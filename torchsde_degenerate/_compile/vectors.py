@@ -20,6 +20,7 @@ _ROUNDER = 1.5 * 2**52  # Adding it rounds to an integer, which the low bits the
 _LOG_2 = 0.6931471803691238, 1.9082149292705877e-10  # In two parts, so that multiples of the first are exact.
 _HALF_PI = 1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21  # Likewise.
 _STIRLING, _STIRLING_TERMS = 10, [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156]
+_LARGEST_EXPONENT = 700.0  # Whose exponential is finite.
 _LARGEST_ANGLE = 1e6  # Up to which those multiples are exact.
 
 
@@ -165,6 +166,32 @@ def sin(x: Vector) -> Vector:
 
 def cos(x: Vector) -> Vector:
     return (x.intrinsic("fabs") > _LARGEST_ANGLE).seldom(lambda: x.intrinsic("cos"), _sine(x, 1))
+
+
+def tan(x: Vector) -> Vector:
+    return sin(x) / cos(x)
+
+
+def sinh(x: Vector) -> Vector:
+    grown = expm1(size := x.intrinsic("fabs"))
+    value = ((grown + grown / (grown + 1)) * 0.5).intrinsic("copysign", x)
+    return (size > _LARGEST_EXPONENT).seldom(lambda: by_lane("sinh", x), value)
+
+
+def cosh(x: Vector) -> Vector:
+    grown = exp(size := x.intrinsic("fabs"))
+    return (size > _LARGEST_EXPONENT).seldom(lambda: by_lane("cosh", x), grown * 0.5 + x.like(0.5) / grown)
+
+
+def asinh(x: Vector) -> Vector:
+    size, square = x.intrinsic("fabs"), x * x
+    value = log1p(size + square / ((square + 1).intrinsic("sqrt") + 1)).intrinsic("copysign", x)
+    return (square > 1e300).seldom(lambda: by_lane("asinh", x), value)
+
+
+def atanh(x: Vector) -> Vector:
+    size = x.intrinsic("fabs")
+    return (log1p(size * 2.0 / (x.like(1.0) - size)) * 0.5).intrinsic("copysign", x)
 
 
 def power(x: Vector, y: Vector) -> Vector:

@@ -114,7 +114,9 @@ def _ahead(objective: Objective, local: Quadratic) -> Quadratic:
     """Skip the grids that a rough likelihood, at a rough peak, shows to be more than one halving short."""
     allowed = _SHORT * objective.tolerance
     while objective.may_halve:
-        local, grid = refine(objective, local, _ROUGHLY).local, objective.grid
+        if not local.is_weak.any():  # No number of paths would place a peak that may be on a boundary.
+            local = refine(objective, local, _ROUGHLY).local
+        grid = objective.grid
         height, error = log_likelihood(objective, objective.theta, allowed / 3)
         objective.halve()
         finer, finer_error = log_likelihood(objective, objective.theta, allowed / 3)
@@ -141,10 +143,11 @@ def judged(objective: Objective, found: Findings, errors: Tensor) -> Findings:
     return found
 
 
-def errors_over_draws(objective: Objective, u: Tensor, log_weights: Tensor) -> Tensor:
+def errors_over_draws(objective: Objective, u: Tensor, log_weights: Tensor, peak: Tensor) -> Tensor:
     """Of a posterior's means, sds and evidence, over their tolerances. Its tails may be the stiffest part.
 
-    The steps are left halved if any is over one.
+    The steps are left halved if any is over one. Paths have judged the height of the `peak`, at which the
+    Gaussian model may converge more slowly than they do, so other heights are taken from there.
     """
     odds = normalised(log_weights / 2)  # So that the tails are tried more often than they occur.
     rows, counts = systematic(odds, _TRIED_DRAWS, objective.generator).unique(return_counts=True)
@@ -153,13 +156,12 @@ def errors_over_draws(objective: Objective, u: Tensor, log_weights: Tensor) -> T
     gaps = u[shares > 0] - (mean := shares[shares > 0] @ u[shares > 0])
     covariance = (gaps.T * shares[shares > 0]) @ gaps
     lines = mean + offsets[:, None] * (covariance / covariance.diagonal().sqrt()[:, None])[:, None]
-    grid, points = objective.grid, torch.cat([u[rows], lines.flatten(0, 1)])
+    grid, points = objective.grid, torch.cat([u[rows], lines.flatten(0, 1), peak[None]])
     coarse = objective.approximate(points)[:, 0]
     objective.halve()
-    values, thetas = (
-        torch.stack([coarse, objective.approximate(points)[:, 0]]),
-        objective.coordinates.theta(points),
-    )
+    fine, thetas = objective.approximate(points)[:, 0], objective.coordinates.theta(points[:-1])
+    coarse, fine = coarse[:-1], fine[:-1] - zeroed(fine[-1] - coarse[-1])
+    values = torch.stack([coarse, fine])
     drawn = log_weights[rows] + (counts / odds[rows]).log() + zeroed(values - coarse)[:, : len(rows)]
     sizes = [len(rows), *[len(offsets)] * len(lines)]
     sets = zip([drawn, *values.split(sizes, 1)[1:]], thetas.split(sizes))

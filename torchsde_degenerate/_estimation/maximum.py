@@ -92,7 +92,7 @@ def _maximum(objective: Objective, local: Quadratic, optimum: Optimum | None) ->
             _check_the_way(objective, local)
             local = _hold(objective, local)
             optimum = refine(objective, local)
-            moved, is_new = local.distance_to(optimum.local.u), _is_weak(optimum.local) & ~_is_weak(local)
+            moved, is_new = local.distance_to(optimum.local.u), optimum.local.is_weak & ~local.is_weak
             if is_new.any() or (moved > 1 and not objective.held.isnan().all()):
                 local = optimum.local
                 continue
@@ -120,17 +120,13 @@ def _check_the_way(objective: Objective, local: Quadratic) -> None:
             raise Undefined(True)
 
 
-def _is_weak(local: Quadratic) -> Tensor:
-    return local.information[0].diagonal() < 1
-
-
 def _hold(objective: Objective, local: Quadratic) -> Quadratic:
     """Hold the coordinates that leave the likelihood level on one side, or on both.
 
     No number of paths would find a peak along them, and their noise would hide that of the others.
     """
     u, offsets = local.u, local.u.new_tensor(_OFFSETS)
-    weak = (_is_weak(local) | ~objective.held.isnan()).nonzero()[:, 0]
+    weak = (local.is_weak | ~objective.held.isnan()).nonzero()[:, 0]
     objective.held, objective.is_idle = torch.full_like(u, math.nan), torch.zeros_like(u).bool()
     if not len(weak):
         return local
@@ -166,7 +162,7 @@ def _examined(objective: Objective, optimum: Optimum) -> Findings:
     basis = identity[~is_held]
     axes = principal_axes(basis @ local.information[0] @ basis.T, 1.0)[1] @ basis
     axes = axes / axes.norm(dim=1, keepdim=True)
-    curvatures = (axes @ local.information[0] * axes).sum(1)
+    curvatures = local.curvatures(axes)[0]
     is_flat = _flat_axes(objective, optimum, curvatures, axes)
 
     u = local.u + local.step * optimum.has_arrived

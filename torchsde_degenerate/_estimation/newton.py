@@ -96,6 +96,11 @@ class Quadratic:
         return float(self.gradient[0] @ self.covariance @ self.gradient[0]) ** 0.5
 
     @property
+    def is_weak(self) -> Tensor:
+        """For each coordinate, whether its sd is over one even with the others known."""
+        return self.information[0].diagonal() < 1
+
+    @property
     def top(self) -> float:
         return float(self.value[0]) + self.distance**2 / 2
 

@@ -237,7 +237,10 @@ def fit_steps(importance: Importance, at_peak: Findings) -> None:
     errors = torch.zeros(1, device="cpu")
     while objective.is_smooth and objective.may_halve:
         importance.run(LEAST_SIZE)
-        if (errors := errors_over_draws(objective, importance.u, importance.log_weights)).max() <= 1:
+        errors = errors_over_draws(
+            objective, importance.u, importance.log_weights, importance.weigher.peaks[0].u
+        )
+        if errors.max() <= 1:
             break
         importance.begin(Weigher(objective, importance.weigher.peaks))
     if len(errors) > 1:

@@ -361,7 +361,8 @@ class Surface:
             ]
         steps = None if is_kept else model.evidence.nodes[-1]
         try:
-            return checked_run(model, given, proposal, count, generator, observers, steps), observers
+            run = checked_run(model, given, proposal, count, generator, observers, steps, is_tallied=False)
+            return run, observers
         except Incomplete:
             self._replace(part, part.widened(given, count))
             raise

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .._base.random import make_generator
+from .._compile.facts import may_jump
 from .._conditions.product import Product
 from .._conditions.term import Term
 from .._proposals.model import Model
@@ -38,7 +39,8 @@ def chosen_steps(model: Model, most: int, generator: torch.Generator) -> list[in
     kinds = [changes, *([node - 1 for node in term.nodes if node] for term in terms)]
     # The grid has a break wherever the graph compares the time. Each piece counts, and each step beside one.
     clock = grid.drift_clock.mean(1)[: len(steps)]
-    edges = torch.searchsorted(clock, clock.new_tensor(grid.steps.breaks)).tolist()
+    is_smooth = dynamics.code.listing is not None and not any(may_jump(dynamics.code.listing, [1]))
+    edges = torch.searchsorted(clock, clock.new_tensor(() if is_smooth else grid.steps.breaks)).tolist()
     kinds += [steps[first:last] for first, last in itertools.pairwise([0, *sorted(edges), len(steps)])]
     kinds += [[k] for edge in edges for k in steps[max(edge - 2, 0) : edge + 2]]
     orders = (torch.randperm(len(kind), generator=generator, device=generator.device) for kind in kinds)

@@ -1,7 +1,7 @@
 """log p(y) from paths whose weights are judged, and its gradient.
 
-The value keeps no graph. A backward pass draws the same paths again, a few at a time, and differentiates
-their weights with the standard noise fixed. Where that would be wrong, it takes differences instead.
+The value keeps no graph. A backward pass draws the same paths again in torch, a few at a time, and
+differentiates their weights with the standard noise fixed. Where that would be wrong, it takes differences instead.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -75,9 +75,8 @@ def log_likelihood(
             for row, tally in zip(run.rows.tolist(), found):
                 tallies[row] += tally
 
-    with torch.inference_mode(False), parts[0].model.running(), ExitStack() as stack:
+    with torch.inference_mode(False), parts[0].model.running():
         inputs = find_inputs(parts[0].model) if is_wanted else []
-        stack.enter_context(eagerly(bool(inputs)))  # Backward must meet the very same paths.
         for rows, model, *_ in parts:
             draw(rows, model, num_paths or LEAST_PATHS)
             sampler = Sampler(model, (), None, None, is_tuned)
@@ -145,7 +144,7 @@ class _LogLikelihood(torch.autograd.Function):
             )
 
         def objective() -> Tensor:
-            with runs[0].model.running(), eagerly():
+            with runs[0].model.running():
                 return _pooled(runs, [_values(run.draw()[1]) for run in runs])[0][wanted]
 
         return None, None, None, None, *slopes(objective, inputs, total[wanted], upstream[wanted])
@@ -166,16 +165,23 @@ def _pathwise(
             with mode:
                 tallies = run.draw()[1]
             values = _values([tally for tally, kept in zip(tallies, counts.tolist()) if kept])
-            if not torch.allclose(values, before[counts], _AGREEMENT, _AGREEMENT):
-                raise RuntimeError(
-                    "The model gives another likelihood in backward than it gave before. Do not change it "
-                    "between the two, and draw no random numbers in f, g or observe."
-                )
             found = partial_gradients(values, inputs, weight[counts])
+        if not torch.allclose(values, before[counts], _AGREEMENT, _AGREEMENT):
+            _check_unchanged(run, before)
         gradients = [
             new if old is None else old if new is None else old + new for old, new in zip(gradients, found)
         ]
     return gradients
+
+
+def _check_unchanged(run: _Run, before: Tensor) -> None:
+    """Torch rounds otherwise than compiled code, and may then resample other paths. That is no change."""
+    with run.model.running():
+        if not torch.allclose(_values(run.draw()[1]), before, _AGREEMENT, _AGREEMENT):
+            raise RuntimeError(
+                "The model gives another likelihood in backward than it gave before. Do not change it "
+                "between the two, and draw no random numbers in f, g or observe."
+            )
 
 
 def _values(tallies: Sequence[Tally]) -> Tensor:

@@ -58,14 +58,18 @@ def checked_run(
     steps: int | None = None,
     resample_below: float = RESAMPLE_BELOW,
     audits: bool = True,
+    is_tallied: bool = True,
 ) -> Run:
-    """As `Model.draw`, within `completely`. If it `audits` the landings, it may raise `Incomplete`."""
+    """As `Model.draw`, within `completely`. If it `audits` the landings, it may raise `Incomplete`.
+
+    A caller that judges the error by independent runs needs no genealogy, and so no tally.
+    """
     families, bottleneck = Families(), Bottleneck()
     can_raise = not model.dynamics.is_compiled or model.dynamics.code.can_fail or model.chain.change
     faults = Faults(
         model.chain.move if can_raise else None, proposal.y.new_zeros(len(proposal.y), dtype=torch.long)
     )
-    observers = [*observers, families, bottleneck, faults]
+    observers = [*observers, *[families, bottleneck] * is_tallied, faults]
     particles = model.draw(given, proposal, count, generator, observers, steps, resample_below)
     if audits and given.audit.needed:
         raise Incomplete(given)

@@ -164,6 +164,12 @@ class Dynamics:
         """Whether b or σ can depend on the time, at any state and any values of the SDE's tensors."""
         return self._mentions_time and self.code.may_read[1]
 
+    @property
+    def may_read_a_clock(self) -> bool:
+        """Whether a coordinate may run at a fixed rate, while the SDE is no polynomial."""
+        may_have_one = self.code.listing is None or min(self.code.degrees([0])[: self.size]) <= 0
+        return self.size > 1 and may_have_one and max(self.degrees()) == math.inf
+
     def degrees(self, variables: Collection[int] = (0,)) -> tuple[float, float]:
         """Of b and of σ, in the state or in those inputs of `code`, as `degrees` gives them. ∞ if unknown."""
         if self.code.listing is None:

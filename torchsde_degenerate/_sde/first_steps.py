@@ -65,12 +65,11 @@ def with_breaks(steps: Steps, chain_on: Callable[[Grid], Chain], ts: Tensor, at:
     trial = Steps(SPLITTING, max(steps.longest, float(ts[-1] - ts[0]) / _TRIED_PANELS))
     chain = chain_on(Grid(ts[[0, -1]], None, trial))
     dynamics = chain.dynamics
-    may_have_clock = dynamics.size > 1 and max(dynamics.degrees()) == math.inf
-    if steps.are_given or not (dynamics.reads_time or may_have_clock):
+    if steps.are_given or not (dynamics.reads_time or dynamics.may_read_a_clock):
         return steps
     # An input may act only on states that are far from the start.
     xs = chain.simulate(2, torch.Generator().manual_seed(0), torch.float64)[0]
-    rates = _clock_rates(xs, chain.grid.drift_clock[:, 0].to(xs)) * may_have_clock
+    rates = _clock_rates(xs, chain.grid.drift_clock[:, 0].to(xs)) * dynamics.may_read_a_clock
     if not dynamics.reads_time and not rates.any():
         return steps
     states = torch.stack([xs[0, 0], xs[len(xs) // 2, 0], xs[-1, 1]])
