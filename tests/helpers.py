@@ -105,7 +105,7 @@ def log_cir(y, x0, rate, level, sd):
 
 
 def on_grid(sde, x0, ts, k, y=None, likelihood=None, grid=None, euler=False):
-    """For a scalar SDE that ignores time: the mean and sd of X_k given X_K = y or its `likelihood`, and log p.
+    """For a scalar SDE that ignores time: X_k's mean and sd given X_K = y or its `likelihood`, and log p.
 
     The SDE's own are extrapolated from two finer Euler chains.
     """

@@ -16,9 +16,11 @@ from .turns import turn
 class CommonGenerator(torch.Generator):
     """Common random numbers for that many `copies` of a set of groups, which have `count` particles each.
 
-    A draw for each group, or some draws for each particle, repeats what the first copy gets.
+    A draw for each group, or some draws for each particle, repeats what the first copy gets. If it
+    `is_paired`, every second particle gets the opposite of the normals of the one before.
     """
 
+    is_paired: bool = False
     copies: int = 1
     groups: int = 1
     count: int = 1
@@ -44,7 +46,14 @@ def normal(shape: tuple[int, ...], like: Tensor, generator: torch.Generator | No
 def quick_normal(shape: tuple[int, ...], like: Tensor, generator: torch.Generator | None) -> Tensor:
     """Drawn in float32, which is several times faster, and cast to the dtype of `like`."""
     device = like.device if generator is None else generator.device
-    return _drawn(torch.randn, shape, generator, dtype=torch.float32, device=device).to(like)
+    values = _drawn(torch.randn, shape, generator, dtype=torch.float32, device=device).to(like)
+    if (
+        isinstance(generator, CommonGenerator)
+        and generator.is_paired
+        and len(values) == generator.groups * generator.count
+    ):
+        values[1::2] = -values[::2]
+    return values
 
 
 def uniform(shape: tuple[int, ...], like: Tensor, generator: torch.Generator | None) -> Tensor:

@@ -224,13 +224,20 @@ def _lookup(own: Instruction) -> Vector:
     return own.gathered(own.row(), own.places() * size + entry)
 
 
-def _random(own: Instruction, law: Callable[[Vector], Vector]) -> Vector:
-    """A function of the seed, the step, the salt, the entry and the lane's place, and of nothing else."""
+def _bits(own: Instruction, places: Vector) -> Vector:
+    """A function of the seed, the step, the salt, the entry and the lanes' `places`, and of nothing else."""
     key = own.frame("seed")
     with own.outside():  # The key is the same for all lanes.
         for part in own.frame("step"), own.source("address"), own.word(4):
             key = vectors.mixed(key + part * _GOLDEN)
-    return law(vectors.mixed(own.spread(key) + own.places() * _GOLDEN))
+    return vectors.mixed(own.spread(key) + places * _GOLDEN)
+
+
+def _normal(own: Instruction) -> Vector:
+    """The complement of a place gives the opposite number."""
+    signs = own.places().binary("ashr", 63)
+    value = vectors.normal(_bits(own, own.places() ^ signs))
+    return (value.cast("bitcast", WHOLE) ^ (signs << 63)).cast("bitcast", REAL)
 
 
 READS: dict[str, Callable[[Instruction], Vector]] = {
@@ -238,8 +245,8 @@ READS: dict[str, Callable[[Instruction], Vector]] = {
     "table": _table,
     "lookup": _lookup,
     "slot": lambda own: own.load(own.slot()),
-    "uniform": partial(_random, law=vectors.uniform),
-    "normal": partial(_random, law=vectors.normal),
+    "uniform": lambda own: vectors.uniform(_bits(own, own.places())),
+    "normal": _normal,
 }
 
 

@@ -102,7 +102,8 @@ class Scan:
     """Of those `steps`, in order.
 
     A random number is a function of one draw from `generator`, its step, its name, and its lane's entry in
-    `keys`. Those differ, unless they are given or the generator is a common one. With `is_hot`, kernels are
+    `keys`. Those differ, unless they are given or the generator is a common one. The complement of a key gives
+    the opposite normals. With `is_hot`, kernels are
     compiled however few their steps, since the scan is one of many.
     """
 
@@ -112,7 +113,7 @@ class Scan:
         state: State,
         steps: Steps,
         generator: torch.Generator | None = None,
-        keys: Tensor | None = None,
+        keys: np.ndarray | None = None,
         is_hot: bool = False,
     ) -> None:
         self.state, self.threads, steps = state, threads(), _as_array(steps)
@@ -131,10 +132,7 @@ class Scan:
         least = (1 if is_hot else LEAST_STEPS) if may_compile() else math.inf
         tables = (table for one in stages if isinstance(one, Kernel) for table in one.tables.values())
         self.seed = draw_seed(generator) if any(isinstance(one, Random) for one in tables) else 0
-        period = state.lanes // generator.copies if isinstance(generator, CommonGenerator) else state.lanes
-        chance = _Chance(
-            generator, self.seed, np.arange(state.lanes) % period if keys is None else keys.numpy(force=True)
-        )
+        chance = _Chance(generator, self.seed, _keys(state.lanes, generator) if keys is None else keys)
         # A runner must not refer to the scan. That cycle would keep a finished state in memory.
         self.runners = [
             _Runner(one, state, chance, column[column >= 0], least) if isinstance(one, Kernel) else one
@@ -363,6 +361,13 @@ class _Runner:
             self.chance.seed,
         )
         return as_tensor(values[0], Spec(random.shape, torch.float64), state.device)
+
+
+def _keys(lanes: int, generator: torch.Generator | None) -> np.ndarray:
+    if not isinstance(generator, CommonGenerator):
+        return np.arange(lanes)
+    keys = np.arange(lanes) % (lanes // generator.copies)
+    return np.where(keys % 2 > 0, ~(keys - 1), keys) if generator.is_paired else keys
 
 
 def _as_array(steps: Steps) -> np.ndarray:

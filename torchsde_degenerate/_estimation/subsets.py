@@ -44,7 +44,8 @@ class Subset:
         return self.anchor is not None and not self.anchor.is_muted
 
     def paths(self, count: int) -> int:
-        return max(count * self.effort, _DEFENDED_PATHS * self.has_defences)
+        paths = max(count * self.effort, _DEFENDED_PATHS * self.has_defences)
+        return paths + paths % 2 * (paths > 1)
 
     def select(self, own: Tensor) -> Subset:
         model = self.model.select(own)

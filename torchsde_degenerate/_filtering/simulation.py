@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,13 +30,11 @@ class Forecast:
 
     def __post_init__(self) -> None:
         chain, lanes = self.evidence.chain, self.groups * self.count
-        x, keys, signs = chain.start.draw(lanes, self.generator).double(), None, None
+        x, keys = chain.start.draw(lanes, self.generator).double(), np.arange(lanes)
         if self.is_paired:
-            order = torch.arange(lanes, device=x.device)
-            is_second = order % self.count >= self.count // 2
-            keys, signs = order - is_second * (self.count // 2), 1 - 2 * is_second.to(x)[:, None]
+            keys = np.where(keys % self.count < self.count // 2, keys, ~(keys - self.count // 2))
         state = State(lanes, x.device, x=x)
-        self._scan = Scan(chain.walk(signs=signs), state, range(chain.dynamics.K), self.generator, keys)
+        self._scan = Scan(chain.walk(), state, range(chain.dynamics.K), self.generator, keys)
 
     @property
     def x(self) -> Tensor:

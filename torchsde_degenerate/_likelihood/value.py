@@ -1,7 +1,8 @@
 """log p(y) from paths whose weights are judged, and its gradient.
 
 The value keeps no graph. A backward pass draws the same paths again in torch, a few at a time, and
-differentiates their weights with the standard noise fixed. Where that would be wrong, it takes differences instead.
+differentiates their weights with the standard noise fixed. Where that would be wrong, it takes
+differences instead.
 """
 
 from __future__ import annotations

@@ -15,6 +15,7 @@ from torch import Tensor
 from .._base.calculus import zeroed
 from .._base.errors import FINER, TooCoarse
 from .._base.linalg import by_row
+from .._base.random import CommonGenerator
 from .._conditions.evidence import Evidence, Given
 from .._conditions.study import code_owners
 from .._guides.forecast import ForecastGuide
@@ -205,7 +206,8 @@ class Model:
         """`count` particles for each y, through the first `steps` steps or all."""
         first, below = unborn(len(proposal.y), count, proposal.y.device), resample_below * self.resamples
         span = range(START, self.dynamics.K if steps is None else steps)
-        return System(self.chain, condition, proposal, span, first, generator, observers, below).run()
+        is_hot = isinstance(generator, CommonGenerator)  # Such a run is one of many.
+        return System(self.chain, condition, proposal, span, first, generator, observers, below, is_hot).run()
 
     def prepared(self, y: Tensor, shares: Shares | None = None) -> tuple[Given, ControlledProposal]:
         given = self.evidence.given(y)

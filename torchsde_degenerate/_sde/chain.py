@@ -188,10 +188,8 @@ class Chain:
         stages: list[Kernel | Hook] = [Hook(self._begin, [START]), Kernel(_moved, plain, {"h": self.hs})]
         return stages + ([Kernel(_skewed, skewed, {"step": self.steps(True)})] if len(skewed) else [])
 
-    def walk(
-        self, noise: Tensor | None = None, xs: Tensor | None = None, signs: Tensor | None = None
-    ) -> Stages:
-        """The SDE's own steps, under that standard `noise` `(K, N, d)` or fresh noise times `signs` `(N, 1)`.
+    def walk(self, noise: Tensor | None = None, xs: Tensor | None = None) -> Stages:
+        """The SDE's own steps, under that standard `noise` `(K, N, d)` or fresh noise.
 
         `xs` gets the state after each.
         """
@@ -199,7 +197,7 @@ class Chain:
             range(self.dynamics.K),
             Random("normal", (self.dynamics.d,)) if noise is None else noise,
         )
-        draw = Kernel(_given, steps, {"given": given, "signs": None if signs is None else signs[None]})
+        draw = Kernel(_given, steps, {"given": given})
         arrive = Kernel(_arrived, steps) if xs is None else Kernel(_kept, steps, records={"kept": xs})
         return [*self.transitions(), draw, *self.moves(), arrive]
 
@@ -369,8 +367,8 @@ def _skewed(step: Step, x: Tensor, b: Tensor, sigma: Sigma, noise: Tensor) -> di
     return {"moved": step.made(x, b, sigma, None).next(noise)}
 
 
-def _given(given: Tensor, signs: Tensor | None, x: Tensor) -> dict[str, Tensor]:
-    return {"noise": given.to(x) if signs is None else given * signs}
+def _given(given: Tensor, x: Tensor) -> dict[str, Tensor]:
+    return {"noise": given.to(x)}
 
 
 def _arrived(moved: Tensor) -> dict[str, Tensor]:
