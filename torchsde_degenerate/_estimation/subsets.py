@@ -44,8 +44,9 @@ class Subset:
         return self.anchor is not None and not self.anchor.is_muted
 
     def paths(self, count: int) -> int:
-        paths = max(count * self.effort, _DEFENDED_PATHS * self.has_defences)
-        return paths + paths % 2 * (paths > 1)
+        """Without defences they come in pairs."""
+        paths = count * self.effort
+        return max(paths, _DEFENDED_PATHS) if self.has_defences else paths + paths % 2 * (paths > 1)
 
     def select(self, own: Tensor) -> Subset:
         model = self.model.select(own)

@@ -348,9 +348,8 @@ class Surface:
         generator.manual_seed(seed)
         generator.copies = 1 if coupling is Coupling.NONE else copies
         generator.groups, generator.count = len(model.data), count
-        generator.is_paired = (
-            count % 2 == 0
-        )  # The errors of a nearly linear guide are mostly odd in the noise.
+        # The errors of a good guide are mostly odd in the noise, so antithetic pairs cancel them.
+        generator.is_paired = count % 2 == 0 and not part.has_defences
         given, proposal = model.prepared(model.data)
         if coupling is Coupling.ANCESTORS and not part.has_poor_guide:
             proposal = _Coupled(**vars(proposal), copies=copies)
