@@ -53,3 +53,48 @@ def test_a_compiled_pulse_counts_however_brief_or_late(onset, width, span, dtype
     )
     bridge = fit(sde, torch.zeros(1, dtype=dtype), [0, span], whole, at=[span], y=[1.0], noise_std=0.01)
     assert float(bridge.filter(generator=rng()).predicted_mean) == pytest.approx(1, abs=2e-3)
+
+
+def infused(size=1.0, onset=ONSET, width=0.02):
+    """The first coordinate is a clock."""
+
+    def f(t, x):
+        pulse = ((x[:, 0] >= onset) & (x[:, 0] < onset + width)) / width
+        return torch.stack([torch.ones_like(pulse), size * pulse - 0.3 * x[:, 1]], 1)
+
+    sde = SDE(f, lambda t, x: x.new_tensor([0, SD]).expand_as(x))
+    sde.unknowns = torch.nn.ParameterList([one for one in (size, onset) if torch.is_tensor(one)])
+    return sde, [0.0, 0.0], [0, 10], lambda x: x[:, 1]
+
+
+def log_p(*onsets, size=1.0):
+    mean = sum((onset < AT) * (-0.3 * (AT - onset - 0.01)).exp() for onset in onsets)
+    return float(MultivariateNormal(size * mean, law(0.3).covariance_matrix).log_prob(Y))
+
+
+def test_each_subject_may_have_its_own_clock():
+    ages = {"x0": [[0.0, 0], [0.3, 0]]}
+    bridge = fit(*infused(), at=AT, y=Y.repeat(2, 1)[..., None], noise_std=SD, per_subject=ages)
+    assert bridge.log_likelihood().tolist() == pytest.approx([log_p(ONSET), log_p(ONSET - 0.3)], abs=0.1)
+
+
+def test_an_intervention_may_reset_the_clock():
+    reset = [7.5], lambda t, x: x * x.new_tensor([0, 1])
+    bridge = fit(*infused(0.3), at=AT, y=Y, noise_std=SD, interventions=reset)
+    assert float(bridge.log_likelihood()) == pytest.approx(log_p(ONSET, 7.5 + ONSET, size=0.3), abs=0.1)
+
+
+def test_a_clocks_pulse_of_size_zero_has_a_gradient():
+    size = torch.nn.Parameter(torch.tensor(0.0))
+    fit(*infused(size), at=AT, y=Y, noise_std=SD).log_likelihood(generator=rng()).backward()
+    assert float(size.grad) == pytest.approx(
+        (log_p(ONSET, size=0.1) - log_p(ONSET, size=-0.1)) / 0.2, rel=0.02
+    )
+
+
+def test_a_pulse_that_no_grid_can_follow_is_refused():
+    with pytest.raises(ValueError, match="unknown moves a brief input"):
+        estimate(*infused(onset=torch.nn.Parameter(torch.tensor(2.0))), at=AT, y=Y, noise_std=SD)
+    sde, _, *rest = infused(width=1e-4)
+    with pytest.raises(ValueError, match="clock among the states switches an input on for only"):
+        fit(sde, torch.distributions.Normal(torch.zeros(2), 0.1), *rest, at=AT, y=Y, noise_std=SD)

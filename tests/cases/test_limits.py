@@ -20,10 +20,11 @@ def assert_log_p(bridge, log_p):
     "observe",
     [
         lambda x: x.clamp_max(20),
-        lambda x: torch.where(x > 20, 20, x),
+        lambda x: torch.where(x < -20, -20, torch.where(x > 20, 20, x)),
+        lambda x: x * (x < 20) + 20 * (x >= 20),
         lambda x: torch.from_numpy(np.minimum(x.numpy(), 20)),
     ],
-    ids=["clamp", "where", "numpy"],
+    ids=["clamp", "where", "masks", "numpy"],
 )
 def test_a_limit_that_no_trial_path_reaches_is_an_event(observe):
     at = np.arange(1, 11)
@@ -39,11 +40,12 @@ def test_a_limit_may_be_off_by_a_rounding(limit):
     assert_log_p(bridge, norm.logpdf(0.1, 0, 0.1) + norm.logcdf(-1))
 
 
-def test_one_subjects_limit_is_an_ordinary_value_for_another():
+@pytest.mark.parametrize("censored", [torch.maximum, lambda x, limit: x * (x > limit) + limit * (x <= limit)])
+def test_one_subjects_limit_is_an_ordinary_value_for_another(censored):
     sde, limits, y = brownian(), np.array([-0.5, 0.0, -9.0]), np.array([0.0, 0.0, -0.5])
     sde.register_buffer("limit", torch.tensor(0.0))
     data = {"at": [1], "y": y[:, None, None], "per_subject": {"limit": limits}}
-    bridge = fit(sde, 0.0, [0, 1], lambda x: torch.maximum(x, sde.limit), **data)
+    bridge = fit(sde, 0.0, [0, 1], lambda x: censored(x, sde.limit), **data)
     assert_log_p(bridge, [norm.logpdf(0), np.log(0.5), norm.logpdf(0.5)])
 
 

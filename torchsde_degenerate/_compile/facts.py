@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 
 from .graph import COMPARISONS, DOUBLE, Graph, Listing, Node
@@ -77,22 +77,31 @@ def may_jump(listing: Listing, variables: Collection[int], ignoring: Collection[
     return [found[one] for one in listing.results]
 
 
-def switches(listing: Listing, clock: int, state: int) -> Listing | None:
-    """The steps in the input `clock` that do not depend on `state`, whatever they are multiplied by.
+def switches(
+    listing: Listing, clocks: Mapping[int, tuple[float, float]], has_kinks: bool = True
+) -> Listing | None:
+    """The steps in the time, input 1, that do not depend on the state, whatever they are multiplied by.
 
     They are comparisons and whole numbers. A kink has one too, as of `abs` or `max`, and so has the least
-    value of a square, around which a pulse may lie.
+    value of a square, around which a pulse may lie. Entries of the state that are `clocks` are a + b t.
     """
-    graph, by_clock, by_state = Graph(), depends(listing, [clock]), depends(listing, [state])
+
+    def read(place: int, entry: Node) -> Node:
+        if place == 0 and entry.value in clocks:
+            return graph.input(1, 0, DOUBLE) * clocks[entry.value][1] + clocks[entry.value][0]
+        return graph.lookup(place, entry, DOUBLE)
+
+    listing = Listing.of(listing.replayed(graph := Graph(), read))
+    by_clock, by_state = depends(listing, [1]), depends(listing, [0])
     every = Listing(listing.lines, tuple(range(len(listing.lines))))
-    nodes, found = every.replayed(graph, lambda place, entry: graph.lookup(place, entry, DOUBLE)), []
+    nodes, found = every.replayed(graph, read), []
     for (op, args, *_), is_timed, is_steered in zip(listing.lines, by_clock, by_state):
         if not is_timed or is_steered or not args:
             continue
         first, second, *_ = *(nodes[one] for one in args), 0.0
-        if op in ("lt", "le", "max", "min", "abs"):
+        if op in ("lt", "le") or has_kinks and op in ("max", "min", "abs"):
             found.append(first < second)
-        elif op == "mul" and first is second:
+        elif has_kinks and op == "mul" and first is second:
             found.append(first < 0)
         elif op in ("floor", "round", "fmod"):
             found.append((first / second).apply("floor") if op == "fmod" else first.apply(op))
@@ -115,7 +124,8 @@ def plateaus(listing: Listing) -> Listing | None:
         if op == "where" and _is_check(listing, args):
             own = found[args[1]]
         elif op == "where" and moves[args[0]]:
-            own = [] if listing.lines[args[0]].op in ("eq", "ne") else fixed
+            inner = [flat for one in args[1:] if listing.lines[one].op == "where" for flat in found[one]]
+            own = ([] if listing.lines[args[0]].op in ("eq", "ne") else fixed) + inner
         elif op == "mul" and moving and any(listing.lines[one].op in ("lt", "le") for one in moving):
             own = [graph.constant(0), *fixed]
         elif len(set(moving)) == 1 and op != "lookup":

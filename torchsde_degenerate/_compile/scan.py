@@ -102,9 +102,9 @@ class Scan:
     """Of those `steps`, in order.
 
     A random number is a function of one draw from `generator`, its step, its name, and its lane's entry in
-    `keys`. Those differ, unless they are given or the generator is a common one. The complement of a key gives
-    the opposite normals. With `is_hot`, kernels are
-    compiled however few their steps, since the scan is one of many.
+    `keys`. Those differ, unless they are given or the generator is a common one. A key's complement gives
+    the opposite normals. With `is_hot`, kernels are compiled however few their steps, since the scan is one
+    of many.
     """
 
     def __init__(

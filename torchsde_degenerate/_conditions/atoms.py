@@ -1,13 +1,13 @@
 """The values of G that have a probability, such as a limit of detection.
 
-The graph shows those that G makes itself, however far off, for each subject and datum. Trial states show the
-others, as where paths come to rest.
+The graph shows the limits that G makes by a clamp or a choice, and far states show outer ones however they
+are written, for every subject and datum. Trial states show the others, as where paths come to rest.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,6 +21,10 @@ from .._sde.context import Context
 
 _ROUNDED = 2e-6  # Relative. A datum this near an atom is that atom, after some operations in float32.
 _NEGLIGIBLE = 1e-4  # Of a column's spread. No more than this is put down to rounding.
+_RAYS, _STRETCHES = (
+    4,
+    (4.0, 16.0, 64.0, 256.0),
+)  # Trial states, and the factors on their distance from the mean.
 
 
 class Limits(NamedTuple):
@@ -48,6 +52,21 @@ class Limits(NamedTuple):
         ]
         (found,) = for_lanes(listing, leaves, [Spec((len(listing.results),), x.dtype)], len(x), x.device)
         return found.expand(len(x), -1).reshape(nodes, context.size, self.code.results[0].size, -1)
+
+
+def outer_limits(value: Callable[..., Tensor], x: Tensor, context: Context, nodes: int) -> Tensor:
+    """`(nodes, subjects, k, ...)`: what G's `value` settles on along rays through the states `x`, or NaN."""
+    rays, places = x[:: 1 + len(x) // _RAYS] - x.mean(0), torch.arange(nodes, device=x.device)
+    far = x.mean(0) + torch.stack([factor * torch.cat([rays, -rays]) for factor in _STRETCHES])
+    groups, blocks = torch.arange(context.size, device=x.device), nodes * context.size
+    g = value(far.flatten(0, 1).repeat(blocks, 1), groups.repeat(nodes), places).unflatten(
+        0, (nodes, -1, *far.shape[:2])
+    )
+    found = torch.where(g[:, :, 1:] == g[:, :, :-1], g[:, :, 1:], math.nan).flatten(2, 3).mT
+    subjects = context.subject_of(groups)
+    table = found.new_full((nodes, int(subjects.max()) + 1, *found.shape[2:]), math.nan)
+    table[:, subjects] = found
+    return table[..., table.isfinite().flatten(0, 2).any(0)]
 
 
 def repeated(values: Tensor, eps: float) -> Tensor:

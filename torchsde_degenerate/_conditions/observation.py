@@ -28,12 +28,11 @@ from .._compile.trees import Leaf
 from .._sde.calls import Call
 from .._sde.context import Context, Probe
 from .._sde.dynamics import Dynamics
-from .atoms import Limits, nearest, repeated
+from .atoms import Limits, nearest, outer_limits, repeated
 from .measurement import NOISE, Likelihoods, Measurement, as_noise, measurements, with_normals
 
 _ROUNDINGS = 100  # Errors within this many roundings are taken to be rounding.
 _LEAST_MOVERS = 3  # Trial states at which a float G must vary continuously, or it is a label.
-_STRETCHES = 4.0, 16.0, 64.0  # Of the trial states, to meet the far limits of a G that has no graph.
 
 
 class Pool(NamedTuple):
@@ -115,6 +114,7 @@ class Observation:
         self.is_affine = torch.zeros_like(self.is_constant)
         self.is_label, self.atoms = ~self.is_affine, [g.new_zeros(0)] * self.k
         self._limits: Limits | None = None
+        self._outer_limits = g.new_zeros(1, 1, self.k, 0)
         self._shared_atoms: dict[int, Tensor] = {}  # By column. One subject's limit is none for another.
         if self.dtype.is_floating_point and not tilt:
             self._find_slopes()
@@ -226,8 +226,12 @@ class Observation:
     @property
     def limits(self) -> Tensor:
         """As `Limits.at` gives them."""
-        found = self._limits and self._limits.at(self.context)
-        return self.g.new_full((1, 1, self.k, 1), math.nan) if found is None else found
+        known, outer = self._limits and self._limits.at(self.context), self._outer_limits
+        if outer.shape[1] > 1:
+            outer = outer[:, self.context.subject_of(torch.arange(self.context.size, device=outer.device))]
+        tables = [outer.new_full((1, 1, self.k, 1), math.nan), outer, *([] if known is None else [known])]
+        shape = torch.broadcast_shapes(*(one.shape[:3] for one in tables))
+        return torch.cat([one.expand(*shape, -1) for one in tables], 3)
 
     def as_events(self, y: Tensor) -> Tensor:
         """y `(nodes, B, k)` as G gives it where it has a probability rather than a density, and else NaN."""
@@ -305,15 +309,18 @@ class Observation:
         gaps = g.sort(0).values.diff(dim=0)
         is_rounded = ((gaps > 0) & (gaps <= 4 * self.eps * self.size)).sum(0) >= _LEAST_MOVERS
         self.is_label = (movers < _LEAST_MOVERS) & ~is_rounded & ~self.is_constant
-        values = g
         if (code := self._reading(()).observe.code) is not None:
             self._limits = Limits(code, *self.dynamics.parted(x[:1]), self.covariates)
-        elif not self.is_affine.all():
-            far = [torch.lerp(x[:usual].mean(0), x[:usual:4], factor) for factor in _STRETCHES]
-            values = torch.cat([g, self.value(torch.cat(far))])
+        if not (
+            callable(self.likelihood) or self.context.all_of(NOISE, torch.as_tensor(self.noise_std)).all()
+        ):
+            places = self.context.places
+            nodes = places.shape[1] if self.covariates and places is not None else 1
+            found = outer_limits(self.value, x[:usual], self.context, nodes)
+            self._outer_limits = found.masked_fill(self.is_constant[:, None], math.nan)
         self.atoms = [
-            column[:0] if constant else repeated(column[column.isfinite()], self.eps)
-            for column, constant in zip(values.T, self.is_constant)
+            column[:0] if constant else repeated(column, self.eps)
+            for column, constant in zip(g.T, self.is_constant)
         ]
         for j, atoms in enumerate(self.atoms):
             if not len(atoms) or self.is_label[j]:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,6 +26,7 @@ from .intervals import has_independent_intervals
 
 Inspected = dict[tuple[str, ...], dict[str, Dependence]]  # By the names of the covariates.
 
+_SLIVER = 1e-5  # Of the span: breaks so close are those of one jump.
 _SHORTER = 4  # Times, that each further trial is.
 
 
@@ -92,12 +94,27 @@ class Unknowns:
             with suppress(ValueError):
                 found = self.problem_on(self.lively, None).chain()[0].grid.steps
                 self.steps = self.steps._replace(breaks=found.breaks, own_breaks=found.own_breaks)
+        if self.steps is not None and not model.dynamics.reads_time and any(model.dynamics.may_jump):
+            self._check_pulses(self.steps, float(grid.ts[-1] - grid.ts[0]))
         by_point = Table(self.parameters, self.split(self.start[None]))
         self._context = replace(model.chain.context, by_point=by_point, effects=effects, dependences={})
         # An effect on the noise makes a likelihood of it, which `model` does not yet have.
         is_remade = any(effect.tensor is problem.noise_std for effect in effects)
         self._context.inspect(set_up(self.problem).evidence.probes() if is_remade else probes)
         self.has_independent_intervals = has_independent_intervals(self.problem, model, self._context)
+
+    def _check_pulses(self, steps: Steps, span: float) -> None:
+        """Only a switch in t is averaged over its step. One by a clock makes the likelihood a staircase."""
+        gaps = self.start.new_tensor(steps.breaks).diff()
+        if ((gaps > _SLIVER * span) & (gaps < 2 * steps.longest)).any():
+            moved = self.problem_on(nudged(self.start), None).chain()[0].grid.steps
+            if len(moved.breaks) != len(steps.breaks) or not np.allclose(
+                moved.breaks, steps.breaks, 0, _SLIVER * span
+            ):
+                raise ValueError(
+                    "An unknown moves a brief input that a clock among the states switches on. Write that "
+                    "input in t, or fix the unknown with requires_grad_(False)."
+                )
 
     @property
     def subject_names(self) -> tuple[str, ...]:

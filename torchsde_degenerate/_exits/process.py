@@ -265,6 +265,10 @@ class Process:
         chain_on = partial(Chain.on, sde=dynamics.sde, start=start, names=self.problem.names)
         steps, ends = Steps(SPLITTING, self.span / LEAST_PANELS), self.ts[-1].expand(len(kinds), 1)
         steps = with_breaks(steps, chain_on, self.ts, ends)
+        if steps.longest < self.span / LEAST_PANELS:
+            raise ValueError(
+                "With exits, write a brief input in t if its clock is not the same in all trials."
+            )
         breaks = [padded(steps.own_breaks or [steps.breaks], self.ts).expand(len(kinds), -1) - self.ts[0]]
         if any(self._takes_time):
             jumps, cuts = self.changes(kinds)

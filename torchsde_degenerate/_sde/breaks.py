@@ -35,15 +35,14 @@ _MOST_MISFIT = 0.1  # Of a value's range over time: how far from a parabola it m
 
 
 def find_breaks(
-    chain_on: Callable[[Grid], Chain], states: Tensor, rates: Tensor, times: Tensor, panels: int
+    chain_on: Callable[[Grid], Chain], states: Tensor, rates: Tensor, times: Tensor, panels: int | None
 ) -> list[tuple[float, ...]]:
     """For each subject, or for all, in a span that would otherwise have that many `panels`.
 
-    `times` are the user's, sorted. `states` are a start, and some that paths come to later. Coordinates
-    with `rates` are clocks, which move with the time.
+    `times` are the user's, sorted. Coordinates of the `states` that have `rates` are clocks, which move with
+    the time. Without `panels`, only jumps are found.
     """
-    states, context = with_shifted(states), chain_on(Grid(times[[0, -1]])).context
-    states = torch.where(rates != 0, states[0], states)
+    context = chain_on(Grid(times[[0, -1]])).context
     if not context.by_subject.values:
         return _found(chain_on, states[None], rates, times, panels)
     covariates = torch.cat([one.reshape(len(one), -1).double() for one in context.by_subject.values], 1)
@@ -69,7 +68,7 @@ def with_shifted(states: Tensor) -> Tensor:
 
 
 def _found(
-    chain_on: Callable[[Grid], Chain], states: Tensor, rates: Tensor, times: Tensor, panels: int
+    chain_on: Callable[[Grid], Chain], states: Tensor, rates: Tensor, times: Tensor, panels: int | None
 ) -> list[tuple[float, ...]]:
     """At `states` `(subjects, P, n)`."""
     span = times[-1] - times[0]
@@ -77,22 +76,17 @@ def _found(
     cells = min(max(_CELLS, _CELLS_PER_INTERVAL * len(times)), _MOST_CELLS)
     points = torch.linspace(0, 1, cells + 1, dtype=times.dtype, device="cpu")
     points = torch.cat([torch.lerp(times[0], times[-1], points), (times[1:] + times[:-1]) / 2]).unique()
-    switched, theirs = _switches(chain := chain_on(_precise_grid(times[[0, -1]])), points, len(states))
+    switched, theirs = _switches(chain_on(_precise_grid(times[[0, -1]])), points, states, rates, bool(panels))
     cell, rounding, breaks = span / cells, 8 * torch.finfo(times.dtype).eps * times.abs().max(), []
-    for subject, (jumps, cuts) in enumerate(jumps_and_cuts(scan, points, panels)):
+    for subject, (jumps, cuts) in enumerate(jumps_and_cuts(scan, points, panels or 1)):
         found = times[[0, -1]]
         # One may be found twice, so each kind keeps only what the more precise kinds lack.
         for more, bisections in (
             (switched[theirs == subject], _SWITCH_BISECTIONS),
             (jumps, _BISECTIONS),
-            (cuts, _BISECTIONS // 2),
+            (cuts if panels else cuts[:0], _BISECTIONS // 2),
         ):
             found = _merged(found, more.unique(), 4 * cell / 2**bisections + rounding)
-        if rates.any():  # A step that ends on a clock's jump may read it on either side, so it is a sliver.
-            ages = (states[0, 0] / rates)[rates != 0].abs().max().cpu() + jumps - times[0]
-            sliver = 4 * torch.finfo(chain.dynamics.like.dtype).eps * ages + 8 * cell / 2**_BISECTIONS
-            beside = torch.cat([jumps - sliver, jumps + sliver]).clamp(times[0], times[-1])
-            found = _merged(found, beside.unique(), rounding)
         breaks.append(tuple(found[1:-1].tolist()))
     return breaks
 
@@ -128,10 +122,14 @@ def jumps_and_cuts(
         yield jumps[whose == subject], found[1:-1][is_close[1:] | is_close[:-1]]
 
 
-def _switches(chain: Chain, points: Tensor, subjects: int) -> tuple[Tensor, Tensor]:
-    """The times at which a comparison of the time changes, and for which subjects."""
-    code, like = chain.dynamics.code, chain.dynamics.times
-    if code.listing is None or (listing := switches(code.listing, 1, 0)) is None:
+def _switches(
+    chain: Chain, points: Tensor, states: Tensor, rates: Tensor, has_kinks: bool
+) -> tuple[Tensor, Tensor]:
+    """The times at which a comparison of the time or of a clock changes, and for which subjects."""
+    code, like, subjects = chain.dynamics.code, chain.dynamics.times, len(states)
+    lines = enumerate(zip(states[0, 0].tolist(), rates.tolist()))
+    clocks = {j: (start - rate * float(points[0]), rate) for j, (start, rate) in lines if rate}
+    if code.listing is None or (listing := switches(code.listing, clocks, has_kinks)) is None:
         return points[:0], points[:0].long()
     inlined, results = bound(code, chain.context), [Spec((len(listing.results),), torch.float64)]
 

@@ -14,9 +14,11 @@ from torch import Tensor
 
 from .._base.calculus import zeroed
 from .._base.limits import paths_within_budget
+from .._base.naming import named_tensors
 from .._base.random import normal
-from .breaks import find_breaks
+from .breaks import find_breaks, with_shifted
 from .chain import Chain
+from .clocks import Clocks
 from .grid import Grid, Steps
 from .projection import row_basis
 from .schemes import SPLITTING
@@ -29,7 +31,6 @@ _LEAST_SPREAD = 1e-3  # Of a coordinate's size: what stands in for its sd if noi
 _FIRST_TESTED, _THEN_EVERY = 8, 3  # The panels on which the flow is tested.
 _MOST_HALVINGS = 12
 _MOST_GROWTH = 1e6  # Of a trial path, beyond which its steps were unstable.
-_EVEN = 1e-6  # Of its range: how far rounding may take a clock from a straight line.
 _FUTILE_HALVINGS = 4  # After which paths that still blow up in mid-course are taken to do so in the SDE too.
 _MOST_STAGES, _LINKS_PER_STAGE = 16, 4  # Of a landing, and through how many coordinates one carries noise.
 
@@ -67,25 +68,37 @@ def with_breaks(steps: Steps, chain_on: Callable[[Grid], Chain], ts: Tensor, at:
     dynamics = chain.dynamics
     if steps.are_given or not (dynamics.reads_time or dynamics.may_read_a_clock):
         return steps
-    # An input may act only on states that are far from the start.
-    xs = chain.simulate(2, torch.Generator().manual_seed(0), torch.float64)[0]
-    rates = _clock_rates(xs, chain.grid.drift_clock[:, 0].to(xs)) * dynamics.may_read_a_clock
-    if not dynamics.reads_time and not rates.any():
+    xs = chain.simulate(2 * chain.context.size, torch.Generator().manual_seed(0), torch.float64)[0]
+    clocks = Clocks.of(xs, chain.grid.drift_clock[:, 0].to(xs), torch.finfo(dynamics.like.dtype).eps)
+    is_clock = (clocks.rates[0] != 0) & dynamics.may_read_a_clock
+    if not dynamics.reads_time and not is_clock.any():
         return steps
-    states = torch.stack([xs[0, 0], xs[len(xs) // 2, 0], xs[-1, 1]])
-    states = torch.where(states.abs() < _MOST_GROWTH * (1 + states[0].abs().max()), states, states[0])
+    # An input may act only on states that are far from the start.
+    states = torch.stack([xs[0, 0], xs[len(xs) // 2, 0], xs[-1, -1]])
+    states = with_shifted(
+        torch.where(states.abs() < _MOST_GROWTH * (1 + states[0].abs().max()), states, states[0])
+    )
     times = ts if at is None else torch.cat([ts, at[~at.isnan()]]).unique()
-    found = find_breaks(chain_on, states, rates, times, panels)
+
+    def find(starts: Tensor, rates: Tensor, panels: int | None = None) -> list[tuple[float, ...]]:
+        return find_breaks(chain_on, torch.where(is_clock, starts, states), rates * is_clock, times, panels)
+
+    found = find(clocks.starts[0], clocks.rates[0], panels)
+    if is_clock.any() and any(dynamics.may_jump):
+        slivers, (first, last) = (
+            clocks.slivers(find),
+            ts[[0, -1]].tolist(),
+        )
+        found = [
+            tuple(sorted(t for t in {*own, *more} if first < t < last)) for own, more in zip(found, slivers)
+        ]
+        unknowns = (one for _, one in named_tensors({"": dynamics.sde}) if one.requires_grad)
+        if not clocks.are_alike or chain.change is not None or dynamics.jumps_in(unknowns):
+            # No times are sure to mark a pulse then, so no step may be longer than one.
+            steps = steps._replace(longest=min(steps.longest, clocks.briefest_pulse(find)))
     if at is not None and len(at) > 1 and len(set(found)) > 1:
         return steps._replace(breaks=(), own_breaks=tuple(found))
     return steps._replace(breaks=tuple(sorted(set().union(*found))), own_breaks=())
-
-
-def _clock_rates(xs: Tensor, times: Tensor) -> Tensor:
-    """Of the coordinates that grow evenly and alike on the paths `xs`, and zero for the others."""
-    rates = (xs[-1, 0] - xs[0, 0]) / (span := times[-1] - times[0])
-    gaps = xs - xs[0, 0] - rates * (times - times[0])[:, None, None]
-    return torch.where((gaps.abs() < _EVEN * rates.abs() * span).flatten(0, 1).all(0), rates, 0)
 
 
 def _stable(

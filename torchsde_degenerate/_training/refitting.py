@@ -67,7 +67,9 @@ def refreshed(model: Model, parts: list[Part] | None) -> tuple[Model, list[Part]
     """For the parameters as they are now. `parts` are those of a series."""
     grid = model.chain.grid
     steps = with_breaks(grid.steps, model.chain.regridded, grid.requested, grid.at)
-    if set(steps.breaks) - set(grid.steps.breaks) or steps.own_breaks != grid.steps.own_breaks:
+    if set(steps.breaks) - set(grid.steps.breaks) or steps._replace(breaks=()) != grid.steps._replace(
+        breaks=()
+    ):
         return regridded(model, grid.requested, steps), None
     evidence, observation = model.evidence, model.evidence.observation
     if observation is not None and not torch.equal(observation.value(observation.pool.states), observation.g):

@@ -120,9 +120,9 @@ class Problem:
                 start = start.within(
                     with_events(start.context, read_values(values, acts, times), start.example)
                 )
-            chain_on = partial(Chain.on, sde=self.sde, start=start, names=self.names)
+            chain_on = partial(Chain.on, sde=self.sde, start=start, names=self.names, change=change)
             grid = Grid(ts, at, self.steps or self._steps(chain_on, ts, at), acts and acts.values)
-            return chain_on(grid, change=change), grid.nodes
+            return chain_on(grid), grid.nodes
 
     @property
     def _study(self) -> Study | None:
