@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -17,6 +18,7 @@ from .._training.series import CAUTIOUS
 
 _FEW = 16  # Subjects, that are not worth splitting up. Nor does one get more times the paths of another.
 _PILOT_PATHS, _UNEVEN = 128, 0.5  # And the relative variance of a weight from which a subject needs defences.
+_NEARLY_EXACT = 3.0  # A relative variance of the weights at which a run is seldom resampled.
 _DEFENDED_PATHS = 16  # With fewer in a run, too many would be defensive.
 
 
@@ -33,10 +35,16 @@ class Subset:
     anchor: SeriesGuide | None = None
     has_poor_guide: bool = False
     effort: int = 1
+    cost: float = math.inf  # The relative variance of a path's weight, once a pilot run has shown it.
 
     @property
     def has_defences(self) -> bool:
         return self.has_poor_guide or bool(self.model.uneven_nodes) or any(self.model.shares)
+
+    @property
+    def is_paired(self) -> bool:
+        """The errors of a nearly exact guide are mostly odd in the noise, so antithetic pairs cancel them."""
+        return self.cost < _NEARLY_EXACT and not self.has_defences
 
     @property
     def is_guided(self) -> bool:
@@ -44,9 +52,8 @@ class Subset:
         return self.anchor is not None and not self.anchor.is_muted
 
     def paths(self, count: int) -> int:
-        """Without defences they come in pairs."""
-        paths = count * self.effort
-        return max(paths, _DEFENDED_PATHS) if self.has_defences else paths + paths % 2 * (paths > 1)
+        paths = max(count * self.effort, _DEFENDED_PATHS * self.has_defences)
+        return paths + paths % 2 * self.is_paired
 
     def select(self, own: Tensor) -> Subset:
         model = self.model.select(own)

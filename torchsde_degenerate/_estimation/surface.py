@@ -154,7 +154,7 @@ class Surface:
         with self.running():
             known = [Part(one.rows, one.model.steered(guide=one.anchor)) for one in earlier]
             for part, ready in zip(self.subsets, adapt(self.model, self.model.data, _NEGLIGIBLE, known)):
-                part.model, part.has_poor_guide = ready.model, ready.has_poor_guide
+                part.model, part.has_poor_guide, part.cost = ready.model, ready.has_poor_guide, ready.cost
                 if isinstance(guide := ready.model.control.guide, SeriesGuide):
                     part.anchor = guide
             self.subsets = [one for part in self.subsets for one in part.spared()]
@@ -348,8 +348,7 @@ class Surface:
         generator.manual_seed(seed)
         generator.copies = 1 if coupling is Coupling.NONE else copies
         generator.groups, generator.count = len(model.data), count
-        # The errors of a good guide are mostly odd in the noise, so antithetic pairs cancel them.
-        generator.is_paired = count % 2 == 0 and not part.has_defences
+        generator.is_paired = part.is_paired and count % 2 == 0
         given, proposal = model.prepared(model.data)
         if coupling is Coupling.ANCESTORS and not part.has_poor_guide:
             proposal = _Coupled(**vars(proposal), copies=copies)
