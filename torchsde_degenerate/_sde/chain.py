@@ -36,6 +36,7 @@ from .transitions import Step, Transition
 START = -1  # The step that draws X_0.
 _INSIDE, _MOST_INSIDE = 1e-4, 0.01  # Of a step: how far within it its ends are, in case the SDE jumps there.
 _ENDS = 1, 3  # Their places in `stage_times`.
+_PROBED = 16  # Times, and as many pieces between breaks.
 _CHECKED = 256  # Paths, on which the interventions are checked.
 
 Change = Callable[..., Tensor]
@@ -223,10 +224,9 @@ class Chain:
         return xs
 
     def probe(self, x: Tensor, times: Tensor | None = None) -> list[Tensor]:
-        """What the user's own code gives at the states `x`, outside any group. By default, at all times."""
+        """What the user's own code gives at the states `x`, outside any group."""
         dynamics, x, results = self.dynamics, x[:, : self.dynamics.size], []
-        every = dynamics.times if dynamics.reads_time else dynamics.times[:1]
-        for t in every if times is None else times:
+        for t in self._probed_times if times is None else times:
             b, sigma = guarded(partial(dynamics.given, t), x, self._safe)[0]
             results += [b, sigma.values()]
         if times is None and self.change is not None:
@@ -234,6 +234,18 @@ class Chain:
             for t in due if mentions_time(self.change) else due[:1]:
                 results += guarded(partial(self._changed_by_any, t), x, self._safe)[0]
         return [torch.cat([one.flatten() for one in results])]
+
+    @property
+    def _probed_times(self) -> Tensor:
+        """Code with a graph runs the same operations at all times, so a few and its breaks stand for all."""
+        dynamics, steps = self.dynamics, self.grid.steps
+        if not dynamics.reads_time or not dynamics.is_compiled or steps.are_given:
+            return dynamics.times[: None if dynamics.reads_time else 1]
+        ends = dynamics.ts.new_tensor(sorted({*steps.breaks, *(steps.own_breaks or [()])[0]}))
+        middles = (ends[1:] + ends[:-1]) / 2
+        return torch.cat(
+            [one[:: 1 + len(one) // _PROBED].to(dynamics.times) for one in (dynamics.ts, middles)]
+        )
 
     @property
     def hs(self) -> Tensor:
