@@ -39,6 +39,7 @@ _MOST_STEPS, _MOST_SERIES_STEPS = 2**11, 2**13  # A series needs no training on 
 _MOST_IF_NOISE_JUMPS = 2**10  # Each halving then gains little.
 _MOST_PASSED = 1.0  # Unresolved steps of a path on the last rung, from which there is no answer.
 _UNCONFIRMED = 3.0  # Tolerances. So large an error is reported, even if it may be the paths' own noise.
+_LEAST_IF_NOISE_JUMPS = 4  # Rungs. Neighbours differ so little then that they may agree and both be far off.
 _RECALLED = 6  # Rungs, where σ jumps.
 _MOST_THINNING = 4
 _POOR = 10.0  # The relative variance of a path's weight, from which a rung's proposal is improved.
@@ -141,6 +142,8 @@ class Ladder:
         if not fine.is_met.any():  # Sampling will say why.
             return None if _halvings(fine) < own else (fine, fine.log_p * math.nan)
         if (fine.is_met & ~coarse.is_met).any() or 0 < fine.blown_share < coarse.blown_share / 2:
+            return None
+        if self._fastest < 2 and self.is_thorough and len(self._rungs) < _LEAST_IF_NOISE_JUMPS:
             return None
         gain, coarse_gain = self._gain(ts, fine), self._gain(ts, coarse)
         may_be_coarse = _halvings(coarse) >= own and coarse.blown_share <= 2 * fine.blown_share
