@@ -43,7 +43,7 @@ class Limits(NamedTuple):
         x, z = (one.expand(nodes * context.size, -1) for one in (self.state, self.z))
         groups, places = (
             context.blocks(None, x[: context.size]).repeat(nodes),
-            torch.arange(nodes).to(x.device),
+            torch.arange(nodes, device=x.device),
         )
         leaves = [
             x,

@@ -142,8 +142,14 @@ class Observation:
 
     @property
     def may_be_exact(self) -> bool:
-        noise = self.context.all_of(NOISE, torch.as_tensor(self.noise_std, device=self.g.device))
-        return self.has_noise_std and not (noise > 0).all() and not self.is_label.all()
+        return self.has_noise_std and self._lacks_noise and not self.is_label.all()
+
+    @property
+    def _lacks_noise(self) -> bool:
+        """Whether any value has no `noise_std`."""
+        return not (
+            self.context.all_of(NOISE, torch.as_tensor(self.noise_std, device=self.g.device)) > 0
+        ).all()
 
     def value(self, x: Tensor, groups: Tensor | None = None, places: Tensor | None = None) -> Tensor:
         """G `(N, columns)` in the dtype of `x`; NaN where it raises an error.
@@ -311,9 +317,7 @@ class Observation:
         self.is_label = (movers < _LEAST_MOVERS) & ~is_rounded & ~self.is_constant
         if (code := self._reading(()).observe.code) is not None:
             self._limits = Limits(code, *self.dynamics.parted(x[:1]), self.covariates)
-        if not (
-            callable(self.likelihood) or self.context.all_of(NOISE, torch.as_tensor(self.noise_std)).all()
-        ):
+        if not callable(self.likelihood) and self._lacks_noise:
             places = self.context.places
             nodes = places.shape[1] if self.covariates and places is not None else 1
             found = outer_limits(self.value, x[:usual], self.context, nodes)

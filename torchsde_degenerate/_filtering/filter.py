@@ -86,10 +86,12 @@ def _mended(
         if not is_last:
             count *= _GROWTH
             continue
+        cause = "That value may be an outlier, which NaN would leave out."
+        if size < answers.sizes[0, place]:
+            cause = "They share too few ancestors, as where a coordinate hardly moves or has several modes."
         doubt = (
             f"at {model.evidence.datum_from(model.evidence.nodes[int(place)])} they are worth {size:.0f} "
-            "independent ones. That value may be an outlier, which NaN would leave out, or the state may "
-            "have several modes there. `sample` gives the paths given all the data."
+            f"independent ones. {cause} `sample` gives the paths given all the data."
         )
         if size >= wanted:
             doubt = (
