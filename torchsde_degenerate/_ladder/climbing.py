@@ -151,7 +151,8 @@ class Ladder:
         while True:
             error, shift, allowed = self._error(), self._shift(), gain * self._tolerance
             coarse_error = error.rate * (error.size + error.noise) / coarse_gain
-            if may_be_coarse and shift <= _MOST_SHIFT / 2 and (coarse_error <= self._tolerance).all():
+            # `shift` is only the excess over chance, so with few paths any at all may be a large one.
+            if may_be_coarse and not shift and (coarse_error <= self._tolerance).all():
                 return coarse, coarse_error
             # Two grids may agree by luck, unless they agree well.
             is_short = error.size * (1 + (len(self._rungs) == 2) * error.is_shown) > allowed
