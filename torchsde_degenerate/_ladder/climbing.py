@@ -244,7 +244,7 @@ class Ladder:
         steps = self._kept(rung)
         unseen = jump_error(rung.model, self.y)
         self._is_slow |= bool((unseen > self._tolerance).any())
-        self._is_slow |= self.is_thorough and bool((errors > _UNCONFIRMED * self._tolerance).any())
+        self._is_slow |= self.is_thorough and bool((errors + unseen > _UNCONFIRMED * self._tolerance).any())
         return replace(self._on(ts, steps, steps.halvings), grid_error=float((errors + unseen).max()))
 
     def _kept(self, rung: Rung) -> Steps:
