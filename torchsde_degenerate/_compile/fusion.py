@@ -6,20 +6,20 @@ or when that happens. Values stay in the processor's registers, which saves 20% 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from . import machine
 from .machine import ARITHMETIC, READS, Instruction
-from .vectors import Vector
+from .vectors import Vector, single
 
 
 class _Fusion(Instruction):
     """Writes one instruction after another into the same loop. `words` are those of the present one."""
 
-    def __init__(self, declarations: set[str]) -> None:
-        super().__init__(declarations)
+    def __init__(self) -> None:
+        super().__init__(set())
         self.words: Sequence[int] = ()
         self.values: dict[int, Vector] = {}  # By register.
 
@@ -33,19 +33,27 @@ class _Fusion(Instruction):
         return Vector(self, "%bytes", "i64")
 
 
-def fused(code: np.ndarray, names: Sequence[str]) -> np.ndarray:
-    """`code`, with one instruction for all that work lane by lane. What the lanes share comes before it."""
-    own, before, after = _Fusion(set()), [], []
-    for name, own.words in zip(names, code.tolist()):
+def fused(code: np.ndarray, names: Sequence[str], singles: Collection[int]) -> np.ndarray:
+    """`code`, with one instruction for all that work lane by lane. What the lanes share comes before it.
+
+    The instructions at the places `singles` give a float32. Told so, LLVM does float32 arithmetic on them.
+    """
+    own, before, after = _Fusion(), [], []
+    for place, (name, own.words) in enumerate(zip(names, code.tolist())):
         if own.words[1] % 2:
             before.append(own.words)
+            if place in singles:
+                with own.outside():
+                    first = own.moved(Vector(own, "%registers", "ptr"), own.word(1).like(own.words[1] - 1))
+                    own.values[own.words[1]] = single(own.load(first))
         elif name in ARITHMETIC or name in READS:
-            own.values[own.words[1]] = own.value(name)
+            value = own.value(name)
+            own.values[own.words[1]] = single(value) if place in singles and name in READS else value
         elif name == "put":
             own.store(own.operand(2), own.slot())
         else:
             after.append(own.words)
     for own.words in after:  # Records and flags read a register.
-        if own.words[2] in own.values:
+        if own.words[2] in own.values and not own.words[2] % 2:
             own.store(own.operand(2), own.register(2))
     return np.array([*before, [machine.optimised(own), *[0] * (machine.WORDS - 1)], *after], np.int64)

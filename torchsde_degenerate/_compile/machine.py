@@ -330,9 +330,9 @@ end:
   ret i64 0
 }}}}"""
 
-# The schedule has three words for each entry: the address of a stage, a row, and a step. A stage begins with
-# these words, which its sources follow. A flag ends it. If it `repeats`, it then begins again, and otherwise
-# no later entry is run. The result is the first entry at which that happened in any block.
+# The schedule has three words for each entry: the address of a stage or zero, a row, and a step. A stage
+# begins with these words, which its sources follow. A flag ends it. If it `repeats`, it then begins again,
+# and otherwise no later entry is run. The result is the first entry at which that happened in any block.
 STAGE = "code", "end", "repeats"
 _RUN = f"""define i64 @"own run"(
   ptr %frame, ptr %registers, ptr %schedule, i64 %from, i64 %to, i64 %first, i64 %last
@@ -360,6 +360,9 @@ entries:
 stage.begin:
   %item = getelementptr [3 x i64], ptr %schedule, i64 %position
   {_fields("%item", ("address", "row", "step"), "address", "row", "step")}
+  %is_idle = icmp eq i64 %address, 0
+  br i1 %is_idle, label %stage.end, label %stage.due
+stage.due:
   %stage = inttoptr i64 %address to ptr
   {_fields("%stage", STAGE, *STAGE)}
   %sources = add i64 %address, {8 * len(STAGE)}
@@ -368,7 +371,7 @@ stage.begin:
   store i64 %sources, ptr %frame.sources.at
   br label %round
 round:
-  %rounds = phi i64 [1, %stage.begin], [%rounds.next, %repeat]
+  %rounds = phi i64 [1, %stage.due], [%rounds.next, %repeat]
   br label %instructions
 instructions:
   %at = phi i64 [%code, %round], [%at.next, %called]

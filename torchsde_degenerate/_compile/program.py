@@ -18,7 +18,7 @@ import numpy as np
 
 from . import machine
 from .fusion import fused
-from .graph import Listing
+from .graph import DOUBLE, Listing
 from .machine import ARITHMETIC, BLOCK, FRAME, Operand
 from .vectors import WIDTH
 
@@ -93,6 +93,7 @@ class Program:
         addresses = machine.addresses(names)
         self.code[:, 0] = [addresses[name] for name in names]
         self._names, self._work = names, 0
+        self._singles = {place for place, line in enumerate(lines) if listing.lines[line].kind != DOUBLE}
 
     def code_for(self, work: int) -> np.ndarray:
         """For that many more steps of a lane."""
@@ -101,7 +102,7 @@ class Program:
 
     @cached_property
     def _fused(self) -> np.ndarray:
-        return fused(self.code, self._names)
+        return fused(self.code, self._names, self._singles)
 
 
 program = lru_cache(256)(Program)

@@ -58,8 +58,11 @@ class Random:
 
 @dataclass
 class Hook:
+    """`function` may return a step, before which it is then passed over."""
+
     function: Handler
     steps: Steps
+    rests_until: float = -math.inf
 
 
 @dataclass
@@ -149,7 +152,8 @@ class Scan:
             check_time()
             runner, (_, row, k) = self.runners[which[position]], self.schedule[position].tolist()
             if isinstance(runner, Hook):
-                runner.function(k, self.state)
+                if k >= runner.rests_until:
+                    runner.rests_until = runner.function(k, self.state) or k
             elif runner.is_eager:
                 runner.apply(runner.eager(k, row), k, row)
             elif runner.stage is None:
@@ -158,7 +162,7 @@ class Scan:
                 if not runner.is_eager:
                     continue
             else:
-                stop = min(int(self._stops[position]), position + reach, end)
+                stop = self._stop(position, min(position + reach, position + self._longest, end))
                 if (flagged := self.launch(range(position, stop))) is None:
                     continue
                 # Flags come in bursts, and each one costs all the work that was done beyond it.
@@ -194,11 +198,20 @@ class Scan:
         state.overwritten(writes)
         return flagged
 
+    def _stop(self, position: int, limit: int) -> int:
+        """The next entry that needs Python, or the `limit`."""
+        while position < limit and (position := int(self._stops[position])) < limit:
+            runner = self.runners[self.which[position]]
+            if not isinstance(runner, Hook) or self.schedule[position, 2] >= runner.rests_until:
+                return position
+            position += 1
+        return limit
+
     def _involved(self, span: range) -> tuple[list[Stage], set[str], set[str], bool]:
         """The compiled stages in that span, what they read and write, and whether any may be flagged."""
         present = frozenset(self.which[span.start : span.stop].tolist())
         if present not in self._sets:
-            runners: list[Any] = [self.runners[one] for one in present]
+            runners: list[Any] = [one for j in present if isinstance(one := self.runners[j], _Runner)]
             self._sets[present] = (
                 [one.stage for one in runners],
                 {name for one in runners for name in one.reads},
@@ -218,9 +231,8 @@ class Scan:
                     addresses[place], costs[place] = runner.stage.address, len(runner.stage.program.code)
         self.schedule[:, 0], self._sets = addresses[self.which], dict[frozenset[int], Any]()
         places = np.arange(len(self.which))
-        stops = np.minimum.accumulate(np.where(self.schedule[:, 0] == 0, places, len(places))[::-1])[::-1]
-        longest = 1 + WORK // (1 + int(costs.max(initial=0)) * max(self.state.lanes, 64))
-        self._stops = np.minimum(stops, places + longest)
+        self._stops = np.minimum.accumulate(np.where(self.schedule[:, 0], len(places), places)[::-1])[::-1]
+        self._longest = 1 + WORK // (1 + int(costs.max(initial=0)) * max(self.state.lanes, 64))
 
 
 class _Runner:

@@ -12,8 +12,11 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 WIDTH = 8
 REAL, WHOLE, MASK = (f"<{WIDTH} x {entry}>" for entry in ("double", "i64", "i1"))
+_FLOAT, _INT = (f"<{WIDTH} x {entry}>" for entry in ("float", "i32"))
 
 _RARELY = '!{!"branch_weights", i32 1, i32 20}'
 _ROUNDER = 1.5 * 2**52  # Adding it rounds to an integer, which the low bits then hold.
@@ -59,11 +62,12 @@ class Vector:
             return value
         if self.kind == "i64":
             return Vector(self.writer, str(value), self.kind)
-        text = f"i64 {value}" if self.kind == WHOLE else f"double 0x{struct.pack('>d', value).hex()}"
-        return Vector(self.writer, f"splat ({text})", self.kind)
+        if self.kind in (REAL, _FLOAT):
+            value = f"0x{struct.pack('>d', value if self.kind == REAL else np.float32(value)).hex()}"
+        return Vector(self.writer, f"splat ({self.kind.split()[-1][:-1]} {value})", self.kind)
 
     def binary(self, op: str, other: Any, kind: str | None = None) -> Vector:
-        op = f"f{op}" if self.kind == REAL else op
+        op = f"f{op}" if self.kind in (REAL, _FLOAT) else op
         return self.writer.emit(f"{op} {self}, {self.like(other).name}", kind or self.kind)
 
     def compare(self, how: str, other: Any) -> Vector:
@@ -73,7 +77,7 @@ class Vector:
         return self.writer.emit(f"{how} {self} to {kind}", kind)
 
     def intrinsic(self, name: str, *others: Vector) -> Vector:
-        return self.writer.call(f"llvm.{name}.v{WIDTH}f64", REAL, self, *others)
+        return self.writer.call(f"llvm.{name}.v{WIDTH}f{64 if self.kind == REAL else 32}", self.kind, self, *others)
 
     def where(self, yes: Any, no: Any) -> Vector:
         like = next((one for one in (yes, no) if isinstance(one, Vector)), Vector(self.writer, "", REAL))
@@ -128,7 +132,7 @@ class Vector:
 
 
 def single(x: Vector) -> Vector:
-    return x.cast("fptrunc", f"<{WIDTH} x float>").cast("fpext", REAL)
+    return x.cast("fptrunc", _FLOAT).cast("fpext", REAL)
 
 
 def exp(x: Vector) -> Vector:
@@ -237,9 +241,18 @@ def uniform(bits: Vector) -> Vector:
 
 
 def normal(bits: Vector) -> Vector:
-    """Box and Muller's, with 40 bits for the radius, which reaches 7.5, and 24 for the angle."""
-    radius = (log(uniform(bits | (2**24 - 1))) * -2.0).intrinsic("sqrt")
-    return radius * _sine(uniform(bits << 40) * math.tau, 0)
+    """Box and Muller's, in float32. It takes 31 bits for the radius, which reaches 6.6, and 32 for the angle."""
+    level, turn = (one.cast("trunc", _INT).cast("sitofp", _FLOAT) for one in (bits >> 33, bits))
+    # As in `log`, the level is a power of two times a mantissa in [√½, √2).
+    least = int(np.float32(math.sqrt(0.5)).view(np.int32))
+    digits = (level + 1).cast("bitcast", _INT) - least
+    mantissa = ((digits & (2**23 - 1)) + least).cast("bitcast", _FLOAT)
+    twos, s = ((digits >> 23) - 31).cast("sitofp", _FLOAT), (mantissa - 1) / (mantissa + 1)
+    power = twos * (-2 * math.log(2)) - s * _polynomial(s * s, [4 / k for k in range(1, 10, 2)])
+    # Half a turn gives the same sines as a whole one, and needs no reduction.
+    angle = (turn + 0.5) * (math.pi / 2**32)
+    sine = angle * _polynomial(angle * angle, [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)])
+    return (power.intrinsic("sqrt") * sine).cast("fpext", REAL)
 
 
 def _exponential(x: Vector) -> tuple[Vector, Vector]:

@@ -73,8 +73,8 @@ class Likelihood(Term):
         reads_effects = context.dependence("likelihood").on_effects
         self.potential = _Scored(
             self.fields[0],
-            self._filled,
-            self.mask,
+            _shared(self._filled),
+            _shared(self.mask),
             Call(context, "likelihood", self._log_densities, (key, self._is_partial), self._safe),
             tuple(context.datum_tables(measurement.covariates, self.places)),
             measurement.columns.indices(observation.g.shape[1])[:2],
@@ -117,6 +117,11 @@ class Likelihood(Term):
             return False
         own = torch.eye(g.shape[1], dtype=torch.bool, device=g.device)
         return all((scores(torch.where(one, g, g.flip(0))) == before)[:, one].all() for one in own)
+
+
+def _shared(table: Tensor) -> Tensor:
+    """For one group, if all have the same data. What depends on those alone is then computed once."""
+    return table[:, :1] if (table == table[:, :1]).all() else table
 
 
 def _marginal(law: _JointNormal, y: Tensor, seen: Tensor) -> Tensor:

@@ -34,6 +34,8 @@ from .measurement import NOISE, Likelihoods, Measurement, as_noise, measurements
 _ROUNDINGS = 100  # Errors within this many roundings are taken to be rounding.
 _LEAST_MOVERS = 3  # Trial states at which a float G must vary continuously, or it is a label.
 
+_SEGMENTS = 256  # Between trial states, on which folds are looked for.
+
 
 class Pool(NamedTuple):
     """Trial states `(N, n)` in float64: `usual` ordinary ones, then far-flung ones."""
@@ -77,6 +79,7 @@ class Observation:
         slope: H `(columns, n)`, whose rows are G's slopes where `is_affine`.
         is_label: Which columns take separate values only.
         atoms: For each column, the values on which many trial states lie.
+        folds: Whether any column turns back on a line between two of them.
     """
 
     def __init__(
@@ -119,6 +122,7 @@ class Observation:
         if self.dtype.is_floating_point and not tilt:
             self._find_slopes()
             self._find_labels()
+        self.folds = not self.is_affine.all() and self._turns_back()
         if any(effect.tensor is noise_std for effect in self.context.effects):
             likelihood = with_normals(likelihood, noise_std, self.k)
         self.measurements = measurements(likelihood, g, self.context, dynamics.like.dtype)
@@ -301,6 +305,11 @@ class Observation:
             with suppress(RuntimeError):  # Its own float32 matrices refuse float64.
                 self.is_precise = self._takes_float64(x[:3])
                 self.g, self.slope = self.value(x), jacobian(self.value, x[:1], step, self.k)[0]
+
+    def _turns_back(self) -> bool:
+        ends = self.pool.states[:: 1 + len(self.pool.states) // _SEGMENTS]
+        first, middle, last = map(self.value, (ends, (ends + ends.flip(0)) / 2, ends.flip(0)))
+        return bool(((middle - first) * (middle - last) > (0.01 * self.scale).square()).any())
 
     def _takes_float64(self, x: Tensor) -> bool:
         covariates = dict(zip(self.covariates, self.context.datum(self.covariates, None, None, x)))

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from .._base.calculus import zeroed
+from .._compile.trees import mapped
 from .._guides.sigma_points import Belief
-from .._guides.sites import Factor
 from .._guides.smoother import SeriesGuide, Twists
 from .._guides.smoother_fit import kept
 from .._guides.smoother_score import ScoringSmoother
@@ -27,7 +27,7 @@ class BatchSmoother(ScoringSmoother):
 
     def tiled(self, guide: SeriesGuide) -> Belief:
         """Take the factors of a guide for one θ, and return its belief, for every θ."""
-        self.factors = [factor and Factor(*map(self._tiled, factor)) for factor in guide.factors]
+        self.factors = mapped(self._tiled, list(guide.factors))
         return Belief(self._tiled(guide.twists.mean), self._tiled(guide.twists.covariance))
 
     def log_likelihood(self, belief: Belief, rounds: int) -> Tensor:

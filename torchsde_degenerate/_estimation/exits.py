@@ -21,9 +21,9 @@ from .._base.deadline import cause, deadline
 from .._base.random import draw_seed, make_generator
 from .._base.substitution import changed
 from .._exits.bridge import ExitBridge
-from .._exits.likelihood import MOST_HALVINGS, check_reached
+from .._exits.likelihood import check_reached
 from .._exits.nodes import Nodes
-from .._exits.paths import PANELS, REPLICATES, TrialPaths, allotted, pilot
+from .._exits.paths import PANELS, REPLICATES, TrialPaths, allotted, most_halvings, pilot, stable_halvings
 from .._exits.process import ROUNDING
 from .._exits.renewal import solved
 from .._exits.simulation import some_trials
@@ -51,7 +51,7 @@ _NEAR, _WIDTH = 0.3, 0.5  # In standard errors: where the search ends, and the s
 _WELL_KNOWN = 10.0  # The curvature in u from which a boundary is so far that the search may end one sd short.
 _FIRST_EFFORT = 2048  # Paths for one θ.
 _OWN = 100  # Paths for each trial, from which it may have its own.
-_MOST_STEPS, _MOST_ROUNDS, _SEARCHED_HALVINGS = 100, 12, MOST_HALVINGS - 2
+_MOST_STEPS, _MOST_ROUNDS = 100, 12
 _SHARES = (0.03, 0.2, 0.6, 1.0, 2.0, 6.0)  # Of a step, that are tried together.
 _COARSE = 0.05  # The mean change of a trial's log likelihood from which steps are too long to search on.
 _MOVE, _JUMPS_TRIED = 0.01, 8  # To see if a jump moves: a relative change of θ, and the kinds of trial.
@@ -116,6 +116,7 @@ class ExitSearch:
 
     Attributes:
         effort: The number of paths for each θ.
+        least: The halvings from which the steps are stable.
         bounded, level: As rows: the directions that are left out, for a boundary or for having no effect.
     """
 
@@ -124,7 +125,7 @@ class ExitSearch:
     ) -> None:
         self.unknowns, self.coordinates, self.generator, self.bar = unknowns, coordinates, generator, bar
         self.process, self.halvings, self.effort = unknowns.process, 0, float(_FIRST_EFFORT)
-        self.centre = coordinates.u(unknowns.start)
+        self.least, self.centre = 0, coordinates.u(unknowns.start)
         self.basis = torch.ones_like(self.centre).diag()
         self.bounded = self.level = self.basis[:0]
         self.local: Quadratic | None = None
@@ -231,15 +232,24 @@ class ExitSearch:
 
     def _check_start(self) -> None:
         """Steps may be so long that they make a trial impossible."""
+        self._stabilise()
         while not (is_found := self.each(self.centre[None])[0].isfinite().all(0)).all():
-            if self.halvings == _SEARCHED_HALVINGS:
+            if self.halvings >= self._most - 2:
                 check_reached(self.process, is_found, is_found)
             self.halvings += 1
 
+    def _stabilise(self) -> None:
+        values = self.unknowns.split(self.coordinates.theta(self._u[None]))
+        rows, generator = solved(self.process, values).rest, make_generator(self.seed, self.centre.device)
+        self.least = stable_halvings(self.process, values, rows, generator)
+        self.halvings = max(self.halvings, self.least)
+
     def _halve_if_coarse(self) -> bool:
         """Until the steps are good enough to search on. Gives whether they were not."""
-        before, coarse = self.halvings, self.each(self._u[None])[0]
-        while self.halvings < _SEARCHED_HALVINGS:
+        before = self.halvings
+        self._stabilise()
+        coarse = self.each(self._u[None])[0]
+        while self.halvings < self._most - 2:
             self.halvings += 1
             changes = (fine := self.each(self._u[None])[0]) - coarse
             if (changes[0].abs() - 2 * jackknife(changes)).clamp_min(0).mean() < _COARSE:
@@ -314,9 +324,9 @@ class ExitSearch:
                 )
                 if len(rungs) > 1:
                     shift = float((_excess(rungs) / local.covariance.diagonal().sqrt()).max())
-                    if shift <= SHIFT or self.halvings == MOST_HALVINGS:
+                    if shift <= SHIFT or self.halvings >= self._most:
                         return self._judged(local, shift)
-                self.halvings = min(self.halvings + 1, MOST_HALVINGS)
+                self.halvings = min(self.halvings + 1, self._most)
         return self._findings("it has not come to rest. Start again from these values.")
 
     def _judged(self, local: Quadratic, shift: float) -> Findings:
@@ -335,22 +345,23 @@ class ExitSearch:
 
     def _height(self) -> tuple[float, float]:
         """The log likelihood and its error. It needs more paths than the peak's place, and shorter steps."""
-        rungs, effort, self.halvings = (
-            list[Tensor](),
-            16 * max(self.effort, 4 * _FIRST_EFFORT),
-            max(self.halvings - 1, 0),
-        )
+        rungs, effort = list[Tensor](), 16 * max(self.effort, 4 * _FIRST_EFFORT)
+        self.halvings = max(self.halvings - 1, self.least)
         while True:
             self.effort, self.seed = min(effort, _GOALS[0][1] / self._steps), draw_seed(self.generator)
             values = self.each(self._u[None], self._tolerance / 2)[0].sum(1, keepdim=True)
             rungs.append(torch.stack([values[0], jackknife(values)]))
             # Errors of two orders may cancel between two grids.
             if len(rungs) > 2 and (
-                (excess := _excess(rungs)) <= self._tolerance or self.halvings >= MOST_HALVINGS
+                (excess := _excess(rungs)) <= self._tolerance or self.halvings >= self._most
             ):
                 known = solved(self.process, self.unknowns.split(self.coordinates.theta(self._u[None])))
                 return float(values[0]), math.hypot(rungs[-1][1], excess, known.errors.sum())
             self.halvings += 1
+
+    @property
+    def _most(self) -> int:
+        return most_halvings(self.least)
 
     @property
     def _steps(self) -> int:

@@ -14,12 +14,11 @@ from .._ladder.climbing import TOLERANCE
 from .._ladder.extrapolation import extrapolated
 from .._smc.weights import jackknife, jackknifed
 from .nodes import Nodes, timed
-from .paths import REPLICATES, TrialPaths, allotted, pilot
+from .paths import REPLICATES, TrialPaths, allotted, most_halvings, pilot, stable_halvings
 from .process import Process
 from .renewal import Solved, solved
 from .trials import INSIDE
 
-MOST_HALVINGS = 7
 _PRECISION, _NOISY = TOLERANCE / 5, 0.25  # The Monte Carlo error of one trial: wanted, and refused.
 _ROUGH = 4  # Times that precision, which does while the steps are too long.
 _MOST_WORK = 2**24  # Steps of paths, for one grid.
@@ -59,7 +58,8 @@ def settled(process: Process, generator: torch.Generator | None, max_seconds: fl
 
 def _refinements(process: Process, known: Solved, generator: torch.Generator | None) -> Iterator[Likelihoods]:
     """The first takes three grids, since two that are far too coarse may agree by chance."""
-    precision, halvings, log_lapse = _ROUGH * _PRECISION, 2, timed(process, ())[2][0]
+    least = stable_halvings(process, (), known.rest, generator)
+    precision, halvings, log_lapse = _ROUGH * _PRECISION, least + 2, timed(process, ())[2][0]
 
     def measured(halvings: int) -> Tensor:
         found = torch.cat([known.values, torch.zeros_like(known.values)])
@@ -67,15 +67,15 @@ def _refinements(process: Process, known: Solved, generator: torch.Generator | N
             found[:, known.rest] = _measured(process, known.rest, halvings, precision, generator)
         return found
 
-    rungs = [measured(one) for one in range(halvings)]
+    rungs = [measured(one) for one in range(least, halvings)]
     while True:
-        rungs[halvings:] = [measured(halvings)]
+        rungs[halvings - least :] = [measured(halvings)]
         values, errors = torch.stack(rungs[-3:], 1)
         error = extrapolated(values, errors)
         is_sound = bool(((error.size - 2 * error.noise < TOLERANCE / 2) & (errors[1:] < _NOISY).all(0)).all())
         shares = -(log_lapse - values[-1]).expm1().clamp_max(0)
         yield Likelihoods(values[-1], errors[-1], error.size + known.errors, shares, halvings, is_sound)
-        is_done = precision == _PRECISION if is_sound else halvings == MOST_HALVINGS
+        is_done = precision == _PRECISION if is_sound else halvings == most_halvings(least)
         if is_done or (values == -_HUGE).all(0).any():
             return
         if is_sound:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -22,11 +23,13 @@ from .guide import ExitGuide, fit_guide
 from .nodes import Nodes
 from .passage import Coupled, Passage
 from .process import Process, halved, merged
+from .stiffness import stiffness
 from .trials import INSIDE
 
 REPLICATES = 8  # Independent runs, whose spread gives the Monte Carlo error.
 _LEAST_PATHS = 4  # For one node in each of them.
 PANELS = 8  # Of the coarsest grid. They shorten towards the end, where the exit is.
+_MOST_HALVINGS, _MOST_STABLE, _MOST_IF_LOST = 7, 10, 5  # As a rule, and in search of stable steps.
 _PILOT_PATHS, _PILOTS = 16, 3  # In each replicate, and the rounds in which a reference path settles.
 _GROUPS, _MOST_LANES = (16, 128, 1024), 4 * MOST_PATHS  # Paths that are resampled together, and run together.
 
@@ -75,7 +78,11 @@ class TrialPaths:
         self.reference = (
             process.safe.double().expand(self.steps + 1, self.size, -1) if reference is None else reference
         )
-        self.guide = self._guide()
+
+    def stiffness(self) -> float:
+        """Along the reference paths."""
+        context = self.process.within(self.nodes.trials, self.values)
+        return stiffness(self.process.panels(context, self.edges, None), self.reference[:-1])
 
     def log_densities(self, counts: Tensor, generator: torch.Generator | None) -> Tensor:
         """`(G, replicates, J)`: the logs of unbiased estimates, each from at least `counts` `(J,)` paths."""
@@ -150,7 +157,8 @@ class TrialPaths:
         nodes = tuple(range(1, self.steps + 1))
         return Evidence(process.chain, process.observation.within(context), nodes, True).given(y).terms
 
-    def _guide(self) -> ExitGuide:
+    @cached_property
+    def guide(self) -> ExitGuide:
         context, series = self.process.within(self.nodes.trials, self.values), None
         for term in self._series(context, torch.arange(self.copies * self.size, device=self.device)):
             if term.potential.gaussian():
@@ -188,6 +196,37 @@ def pilot(
             reference = torch.where(shares.sum(1) > 0, torch.cat([means[:1], means]), paths.reference)
     sds = (runs.var(1) * _PILOT_PATHS).nan_to_num(math.inf).clamp_max(_PILOT_PATHS**2).sqrt()
     return TrialPilot(log_mean(runs), sds, reference)
+
+
+def stable_halvings(
+    process: Process, values: Sequence[Tensor], rows: Tensor, generator: torch.Generator | None
+) -> int:
+    """The fewest on which the steps are stable along the paths of the trials in `rows`, at one θ.
+
+    A trial that no path meets shows nothing, so it is tried on shorter steps.
+    """
+    if not len(rows):
+        return 0
+    nodes = Nodes.of(process, values, 0, rows)
+    for halvings in range(_MOST_STABLE + 1):
+        if (excess := TrialPaths(process, nodes, values, halvings).stiffness()) > 1:
+            continue
+        if process.is_linear:
+            return halvings
+        found = pilot(process, nodes, values, halvings, generator)
+        excess = TrialPaths(process, nodes, values, halvings, found.reference).stiffness()
+        is_lost = (found.values == -math.inf) & (nodes.influences(found.values, "amax") > 0)
+        if excess <= 1 and (halvings >= _MOST_IF_LOST or not is_lost.any()):
+            return halvings
+    most = PANELS * 2**_MOST_STABLE
+    raise ValueError(
+        f"The SDE is so stiff that a trial would need about {excess * most:,.0f} steps to be stable, and the "
+        f"limit is {most:,}. Replace its fastest coordinate by its equilibrium, or censor the trials sooner."
+    )
+
+
+def most_halvings(stable: int) -> int:
+    return max(_MOST_HALVINGS, stable + 3)
 
 
 def allotted(found: TrialPilot, influences: Tensor, error: float | None, effort: float) -> Tensor:

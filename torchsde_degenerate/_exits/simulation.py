@@ -10,12 +10,14 @@ from torch import Tensor
 
 from .._base.calculus import zeroed
 from .._base.limits import check_memory
+from .._base.random import make_generator
 from .._compile.scan import Kernel, Random, Scan
 from .._compile.state import State
 from .._compile.trees import Grouped
 from .._conditions.crossing import first_touch, log_touching
 from .panels import Panel, own
 from .process import Process, halved, merged
+from .stiffness import stiffness
 from .trials import INSIDE
 
 LOST = -2  # In place of an exit, for a path on which the user's code gave NaN.
@@ -71,10 +73,18 @@ def wander(
     return Fates(state["fate"][:, 0], state["fate"][:, 1].long(), x, state["x"], state["seen"])
 
 
+def first_halvings(process: Process, trials: Tensor) -> int:
+    """Those of `wander` whose longest step is stable at the start of those trials."""
+    context, longest = process.within(trials), 2 * process.span / _PANELS
+    x = process.chain.start.within(context).draw(len(trials), make_generator(0, process.clock.device))
+    excess = stiffness(process.panels(context, process.ts.new_tensor([[0], [longest]]), None), x.double()[None])
+    return min(math.ceil(math.log2(max(excess, 1))), _MOST_HALVINGS)
+
+
 def sound_halvings(process: Process, generator: torch.Generator | None) -> int:
     """Those on which the law of the time and the exit no longer changes."""
     trials, earlier = some_trials(process, _TRIED), None
-    for halvings in range(_MOST_HALVINGS + 1):
+    for halvings in range(first_halvings(process, trials), _MOST_HALVINGS + 1):
         fates = wander(process, trials, _TRIED // len(trials), halvings, generator)
         keys = (fates.times / process.span + 2 * fates.exits).sort().values
         if earlier is not None and not (fates.exits == LOST).any():

@@ -13,7 +13,7 @@ from .._conditions.observation import Pool
 from .._training.setup import Problem
 from .panels import Panel
 from .process import ROUNDING, Process
-from .simulation import LOST, Fates, check_defined, some_trials, wander
+from .simulation import LOST, Fates, check_defined, first_halvings, some_trials, wander
 from .trials import INSIDE, Exits
 
 _PATHS, _FINER = 256, 4  # Trial paths, and the halvings on which any that were lost are tried again.
@@ -26,7 +26,7 @@ def surveyed(problem: Problem, exits: Exits) -> Process:
         _check_times(process)
         _check_starts(process)
         trials = some_trials(process, _PATHS)
-        for halvings in 0, _FINER:
+        for halvings in (first := first_halvings(process, trials)), max(first + 1, _FINER):
             fates = wander(
                 process, trials, _PATHS // len(trials), halvings, make_generator(0, process.clock.device)
             )

@@ -172,8 +172,8 @@ class SeriesGuide:
     def with_rows(self, rows: Tensor, other: SeriesGuide) -> SeriesGuide:
         """With `other` as the guide of those rows."""
 
-        def merged(tables: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
-            return [table.index_copy(1, rows, own) for table, own in zip(tables, others)]
+        def merged(tables: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+            return [one if one is None else one.index_copy(1, rows, own) for one, own in zip(tables, others)]
 
         factors: list[Factor | None] = [None] * len(self.factors)
         if _sizes(self.factors) == _sizes(other.factors):  # Those rows may lack some of the data.
@@ -187,8 +187,8 @@ class SeriesGuide:
         return replace(self, is_additive=is_additive, twists=twists, factors=factors)
 
     def select(self, rows: Tensor) -> SeriesGuide:
-        factors = [one and Factor(*(table[:, rows] for table in one)) for one in self.factors]
-        return replace(self, twists=Twists(*(table[:, rows] for table in self.twists)), factors=factors)
+        twists, factors = mapped(lambda table: table[:, rows], (self.twists, self.factors))
+        return replace(self, twists=twists, factors=factors)
 
     def for_sites(self, sites: Sequence[Site]) -> SeriesGuide:
         """For series that were selected from a batch, whose data may be fewer and end sooner."""

@@ -62,6 +62,9 @@ class Smoother:
         self.floor = 1e-3 * torch.where(deviation > 0, deviation, 1e-3 * (1 + states.abs().amax(0)))
         self.gaussians = [gaussian_factor(site) for site in sites]
         self.factors: list[Factor | None] = [None] * len(sites)
+        self.observed: dict[int, Observed] = {}  # By site, as its factor was last used.
+        is_curve = not observation.folds and not observation.is_affine.all()
+        self._curves = [is_curve and one is None for one in self.gaussians]
         self.is_additive, self.generator = True, torch.Generator()  # Only a subclass draws from it.
         self.is_defined = torch.ones(groups, dtype=torch.bool, device=states.device)  # On its reference path.
         starts = chain.start.typical()
@@ -120,7 +123,8 @@ class Smoother:
         for index, (site, gaussian) in enumerate(zip(self.sites, self.gaussians)):
             names = {name: f"{name} {index}" for name in ("observed", "moments", "factor")}
             own: dict[str, Any] = {"steps": site.nodes, "rows": range(len(site.nodes)), "names": names}
-            stages.append(Kernel(_observed, tables=around | {"potential": site.potential}, **own))
+            tables = {"potential": site.potential, "is_curve": self._curves[index]}
+            stages.append(Kernel(_observed, tables=around | tables, **own))
             if gaussian is None:
                 stages += matching(site.potential, None, self.prior.mean, **own)
                 stages.append(Hook(partial(_collect, found[index], names["factor"]), site.nodes))
@@ -134,9 +138,7 @@ class Smoother:
             )
         state = State(len(self.prior.mean), mean.device, **self.prior._asdict())
         Scan([*stages, self._noising()], state, range(self.K + 1), self.generator).run()
-        self.factors = [
-            one or Factor(*map(torch.stack, zip(*rows))) for one, rows in zip(self.gaussians, found)
-        ]
+        self.factors = [one or joined(rows) for one, rows in zip(self.gaussians, found)]
         return Belief(mean, covariance)
 
     def _noising(self) -> Kernel:
@@ -174,15 +176,19 @@ class Smoother:
         """Of that site, given the beliefs at its nodes. Its factor is brought up to date."""
         potential, lanes, factor = self._potentials[index], len(belief.mean), self.gaussians[index]
         shape = torch.Size([len(self.sites[index].nodes), len(self.prior.mean)])
-        arguments = {"potential": potential, "belief": belief, "floor": self.floor[None], "eps": self.eps}
+        arguments: dict[str, Any] = {"potential": potential, "belief": belief, "floor": self.floor[None]}
+        arguments |= {"eps": self.eps, "is_curve": self._curves[index]}
         if factor is None:
             state = State(lanes, self.floor.device, observed=compiled(Observed.of, lanes, **arguments))
             earlier = mapped(lambda one: one.flatten(0, 1)[None], self.factors[index])
             stages = matching(fixed(potential), earlier, self.prior.mean, steps=[0])
-            factor = by_step(Scan(stages, state, [0], is_hot=True).run()["factor"], shape)
-        self.factors[index] = factor
-        own = mapped(lambda one: one.flatten(0, 1), factor)
-        return by_step(compiled(_informed, lanes, factor=own, **arguments), shape)
+            Scan([*stages, Kernel(_information, [0])], state, [0], is_hot=True).run()
+            observed, factor, found = state["observed"], by_step(state["factor"], shape), state["information"]
+        else:
+            own = mapped(lambda one: one.flatten(0, 1), factor)
+            observed, found = compiled(_informed, lanes, factor=own, **arguments)
+        self.factors[index], self.observed[index] = factor, observed
+        return by_step(found, shape)
 
     @cached_property
     def _potentials(self) -> list[Potential]:
@@ -240,15 +246,20 @@ class Smoother:
 
 
 def _observed(
-    potential: Potential, floor: Tensor, eps: float, mean: Tensor, covariance: Tensor
+    potential: Potential, floor: Tensor, eps: float, is_curve: bool, mean: Tensor, covariance: Tensor
 ) -> dict[str, Any]:
-    return {"observed": Observed.of(potential, Belief(mean, covariance), floor, eps)}
+    return {"observed": Observed.of(potential, Belief(mean, covariance), floor, eps, is_curve)}
 
 
 def _informed(
-    potential: Potential, belief: Belief, floor: Tensor, eps: float, factor: Factor
-) -> tuple[Tensor, Tensor]:
-    return Observed.of(potential, belief, floor, eps).information(factor)
+    potential: Potential, belief: Belief, floor: Tensor, eps: float, is_curve: bool, factor: Factor
+) -> tuple[Observed, tuple[Tensor, Tensor]]:
+    observed = Observed.of(potential, belief, floor, eps, is_curve)
+    return observed, observed.information(factor)
+
+
+def _information(observed: Observed, factor: Factor) -> dict[str, Any]:
+    return {"information": observed.information(factor)}
 
 
 def _updated(observed: Observed, factor: Factor, mean: Tensor, covariance: Tensor) -> dict[str, Tensor]:
@@ -258,7 +269,7 @@ def _updated(observed: Observed, factor: Factor, mean: Tensor, covariance: Tenso
 
 
 def _collect(found: list[Any], name: str, k: int, state: State) -> None:
-    found.append(state[name])
+    found.append(fixed(state[name]))
 
 
 def _believed(mean: Tensor, covariance: Tensor) -> dict[str, Tensor]:

@@ -24,22 +24,13 @@ class ScoringSmoother(Smoother):
         """
         smoothed, terms = self.solved(belief)
         for index, nodes in enumerate(self._nodes):
-            around, reached = (
-                Belief(*(part[nodes].flatten(0, 1) for part in one)) for one in (belief, smoothed)
-            )
-            factor = mapped(lambda one: one.flatten(0, 1), self.factors[index])
-            points = (
-                None if self.gaussians[index] else _standard_points(factor.centre.shape[1]).to(terms)[None]
-            )
-            own = {
-                "potential": self._potentials[index],
-                "floor": self.floor[None],
-                "eps": self.eps,
-                "points": points,
-            }
-            found = compiled(
-                _log_site, len(around.mean), around=around, reached=reached, factor=factor, **own
-            )
+            moved = (smoothed.mean - belief.mean)[nodes], smoothed.covariance[nodes], self.factors[index]
+            shift, covariance, factor = mapped(lambda one: one.flatten(0, 1), moved)
+            own: dict[str, Any] = {"observed": self.observed[index], "potential": None, "points": None}
+            if self.gaussians[index] is None:
+                points = _standard_points(factor.centre.shape[1]).to(terms)[None]
+                own |= {"potential": self._potentials[index], "points": points}
+            found = compiled(_log_site, len(shift), shift=shift, covariance=covariance, factor=factor, **own)
             terms.index_add_(0, nodes, found.view(len(nodes), -1))
         return terms
 
@@ -53,28 +44,27 @@ class ScoringSmoother(Smoother):
 
 
 def _log_site(
-    potential: Potential,
-    floor: Tensor,
-    eps: float,
+    observed: Observed,
+    potential: Potential | None,
     points: Tensor | None,
-    around: Belief,
-    reached: Belief,
+    shift: Tensor,
+    covariance: Tensor,
     factor: Factor,
 ) -> Tensor:
-    """`points` are standard normal ones, for a potential that is not Gaussian."""
-    g, H, residual, _ = Observed.of(potential, around, floor, eps)
-    g = g + H @ (reached.mean - around.mean)[..., None]
+    """At the smoothed `shift` and `covariance`. A `potential` that is not Gaussian has standard `points`."""
+    g, H, residual, *_ = observed
+    g, factor = g + H @ shift[..., None], observed.of_values(factor)
     # What the line misses widens the potential. `nudge` is the share of the misfit that it takes up.
     pull = shrinkage(factor.precision, residual) @ factor.gradient_at(g)
     nudge = residual @ pull
     widening = -0.5 * ((pull * nudge).sum((1, 2)) + log_determinant(residual, factor.precision))
     total = _log_factor(factor, g + nudge)[:, 0] + widening
-    if points is None:
+    if potential is None or points is None:
         precision = factor.precision.diagonal(0, 1, 2)
         return total + 0.5 * torch.where(precision > 0, precision / (2 * math.pi), 1).log().sum(1)
     # The mean of the true potential over its stand-in, as in expectation propagation.
-    draws = g + nudge + _root(H @ reached.covariance @ H.mT) @ points
-    ratios = potential.score(draws.mT.flatten(0, 1)).sum(1).view(len(g), -1) - _log_factor(factor, draws)
+    draws = g + nudge + _root(H @ covariance @ H.mT) @ points
+    ratios = observed.scores(potential, draws).sum(1) - _log_factor(factor, draws)
     return total + ratios.nan_to_num(-math.inf, -math.inf, -math.inf).logsumexp(1) - math.log(ratios.shape[1])
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -119,21 +119,27 @@ def defended(
     Until a stretch ends, the ratio is that to the control alone. Its last step makes up the rest. `leaps`
     `(ways, steps, d)` are pushes on the noise, back from the end of a delay.
     """
-    if not stretches:
-        return []
-    firsts, lengths = (
-        np.array(column) for column in zip(*((one.steps[0], len(one.steps)) for one in stretches))
-    )
+    kinds: dict[tuple[bool, ...], list[Stretch]] = {}
+    for one in stretches:  # Most have few components, and need not pay for those of the rest.
+        kinds.setdefault(tuple(map(bool, one.shares)), []).append(one)
+    return [
+        replace(kernel, names={} if own[-1] is stretches[-1] else {"defence": f"defence {kind}"})
+        for kind, own in kinds.items()
+        for kernel in _kernels(own, hs, d, leaps, inflation)
+    ]
+
+
+def _kernels(
+    stretches: Sequence[Stretch], hs: Tensor, d: int, leaps: Tensor | None, inflation: Tensor | None
+) -> list[Kernel]:
+    firsts, lengths = np.array([(one.steps[0], len(one.steps)) for one in stretches]).T
     done = np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
-    steps, shares, rows = (
-        firsts.repeat(lengths) + done,
-        hs.new_tensor([one.shares for one in stretches]),
-        range(len(firsts)),
-    )
+    steps, rows = firsts.repeat(lengths) + done, range(len(firsts))
+    shares = hs.new_tensor([one.shares for one in stretches])
     has, waves = Shares(*shares.any(0).tolist()), None
     if has.amplified:
         waves = hs.new_zeros(len(hs), 1, _WAVES)
-        for own, _ in (one for one in stretches if one.shares.amplified):
+        for own, _ in stretches:
             waves[own.start : own.stop, 0, : len(own)] = slow_waves(hs[own.start : own.stop])
         waves = waves[steps]
     whole = {"shares": shares[:, None], "length": hs.new_tensor(lengths)[:, None]}

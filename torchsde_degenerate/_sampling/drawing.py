@@ -72,9 +72,10 @@ class _Shown(Observer):
     dynamics: Dynamics
 
     def stages(self, system: System) -> Stages:
-        return [
-            Hook(lambda k, state: self.callback(k, self.dynamics.shown(state["x"].clone())), system.steps[1:])
-        ]
+        def show(k: int, state: State) -> None:
+            self.callback(k, self.dynamics.shown(state["x"].clone()))
+
+        return [Hook(show, system.steps[1:])]
 
 
 def _report(faults: Faults, paths: int) -> None:

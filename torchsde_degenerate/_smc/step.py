@@ -7,6 +7,7 @@ A step resamples, evaluates the model at "x", draws "noise" with its "log_ratio"
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -22,6 +23,8 @@ from .resampling import Resampling, resampled
 
 RESAMPLE_BELOW = 0.5  # The usual share of effective particles at which to resample.
 EVERY_TIME = 2.0  # A share that is never reached, so that every step with a twist resamples.
+_LATE = 0.35  # A share that shows that it should have been done sooner.
+_LONGEST_STRIDE = 8  # In checkpoints.
 # These entries last for one step. Any other follows its particle through resampling.
 _OF_ONE_STEP = {"b", "sigma", "law", "noise", "log_ratio", "moved", "before", "earlier", "log_potential"}
 _OF_ONE_STEP |= {"guided", "features", "outputs", "reshaping", "twist", "log_weights", FLAG}
@@ -52,8 +55,9 @@ class System:
     def run(self) -> Particles:
         first, chain, condition, proposal = self.first, self.chain, self.condition, self.proposal
         free = np.setdiff1d(np.arange(self.steps.start, self.steps.stop), list(condition.dictated))
+        checkpoints = sorted(proposal.checkpoints) if self.resample_below else []
         stages = [
-            Hook(self._resample, sorted(proposal.checkpoints) if self.resample_below else ()),
+            Hook(_Resampler(self, checkpoints), checkpoints),
             *chain.transitions(),
             *proposal.draws(self, free),
             *condition.draws(self),
@@ -83,14 +87,15 @@ class System:
     def resampling(self, log_weights: Tensor, log_twist: Tensor) -> Resampling | None:
         return resampled(log_weights, log_twist, self.groups, self.resample_below, self.generator)
 
-    def _resample(self, k: int, state: State) -> None:
+    def resample(self, k: int, state: State) -> Resampling | None:
         if (log_twist := self.proposal.log_twist(k, state)) is None:
-            return
+            return None
         if found := self.resampling(state["log_weights"], log_twist):
             state.take([name for name in state if name not in _OF_ONE_STEP], found.ancestors)
             state["log_weights"] = found.log_weights
             for observer in self.observers:
                 observer.resampled(k, found.ancestors, found.sizes)
+        return found
 
     def _replace_blown(self, k: int, state: State) -> None:
         """A particle that blows up gets the state of a sound one, so that it troubles nobody."""
@@ -110,6 +115,22 @@ class System:
                 f"{count} of {state.lanes} paths. It must be defined wherever the SDE goes: clamp "
                 "what goes into a log, a root or a rate."
             )
+
+
+class _Resampler:
+    """Tries to resample at the `checkpoints`. A hot run passes over some, while its weights spread slowly."""
+
+    def __init__(self, system: System, checkpoints: Sequence[int]) -> None:
+        self.system, self.checkpoints, self.stride = system, checkpoints, 1
+
+    def __call__(self, k: int, state: State) -> int | None:
+        found, system = self.system.resample(k, state), self.system
+        if not system.is_hot:
+            return None
+        shares = None if found is None else found.sizes * (system.groups / state.lanes)
+        is_late = shares is not None and shares[shares < system.resample_below].mean() < _LATE
+        self.stride = max(1, self.stride // 4) if is_late else min(2 * self.stride, _LONGEST_STRIDE)
+        return self.checkpoints[min(bisect_left(self.checkpoints, k) + self.stride, len(self.checkpoints) - 1)]
 
 
 def unborn(groups: int, count: int, device: torch.device) -> Particles:

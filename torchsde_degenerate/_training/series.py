@@ -41,7 +41,6 @@ _AS_GOOD = 1.5  # Times the cost of a mixture, up to which one guide is preferre
 _FLUKE = 0.1  # Of one effective path's share. In a noisy run, strays can gather that much by chance.
 _DEARER = 3.0  # Times the cost of a defended guide, up to which a filter with none is preferred as safer.
 _HARMLESS_GAP, _CHANCE_SDS = 0.1, 4  # Two runs' log Z must differ by the first, plus the second in sds.
-_PROBED = 256  # Trial states, on which the shapes of the model's functions are judged.
 
 
 class Part(NamedTuple):
@@ -188,27 +187,17 @@ def _second_opinion(pilot: Pilot, explorer: Pilot, given: Given, generator: torc
             return explorer
 
 
-def _segments(model: Model) -> tuple[Tensor, Tensor, Tensor]:
-    """The ends and middles of lines between trial states."""
-    states = model.evidence.observed.pool.states
-    ends = states[:: 1 + len(states) // _PROBED]
-    return ends, (ends + ends.flip(0)) / 2, ends.flip(0)
-
-
 def _explored(
     pilot: Pilot, prior: Belief, negligible: float, generator: torch.Generator, earlier: Model | None
 ) -> tuple[Pilot, Pilot]:
     """A pilot with all the modes that smoothers find, if there is any sign of them, and one that explores."""
-    model, observation = pilot.model, pilot.model.evidence.observed
+    model, folds = pilot.model, pilot.model.evidence.observed.folds
     explorer = run_pilot(replace(model, shares=_EXPLORING), _EXPLORING_PATHS, generator)
-    first, middle, last = map(observation.value, _segments(model))
-    folds = ((middle - first) * (middle - last) > (0.01 * observation.scale).square()).any()
     has_far_start = far_starts(model.chain.start, prior, generator)[1] > -math.inf
     # Early data say little of a random effect, so there a filter is far from the smoother with one mode too.
     wandered = explorer.strayed if model.chain.context.effects else explorer.wandered
-    if not len(
-        rows := (folds | has_far_start | (earlier is not None) | (wandered > _SUSPICIOUS)).nonzero()[:, 0]
-    ):
+    is_suspect = (wandered > _SUSPICIOUS) | has_far_start | (folds or earlier is not None)
+    if not len(rows := is_suspect.nonzero()[:, 0]):
         return pilot, explorer
     if (guide := with_other_modes(model, rows, generator, earlier)) is model.series_guide:
         return pilot, explorer
