@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from scipy import stats
+from scipy import integrate, special, stats
 
 import torchsde_degenerate as td
 from problems.exit_times import lattice, wald, wiener
@@ -254,3 +254,28 @@ def test_code_that_cannot_be_traced():
     t, model = np.array([0.4]), sde(lambda x: torch.as_tensor(np.full_like(x.detach().numpy(), 0.5)))
     where = {"up": lambda x, t: x[:, 0] - 1 + 0.3 * float(t)}
     assert log_p(model, 0.0, 1, where, t) == pytest.approx(wald(t, 0.8, 1)[0], abs=TOLERANCE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lapse", [0, 0.02])
+def test_a_fast_filter_before_the_decision_is_not_taken_for_a_lapse(lapse):
+    """The filter delays the drift by its time constant, which moves the bound by as much drift."""
+    model = SDE(
+        lambda t, x: torch.stack([x[:, 1], (1.5 - x[:, 1]) / 0.004], 1), lambda t, x: x.new_tensor([1, 0]) + 0 * x
+    )
+    t = np.array([0.3, 1, 2.5])
+    expected = np.log((1 - lapse) * np.exp(wald(t, 1.5, 1 + 1.5 * 0.004)[0]) + lapse / 3)
+    assert log_p(model, [0.0, 0.0], 3, UP, t, lapse=lapse) == pytest.approx(expected, abs=TOLERANCE)
+
+
+@pytest.mark.slow
+def test_a_neuron_that_is_silent_for_hundreds_of_time_constants():
+    """The chance of that decays at one over Siegert's mean time."""
+    mean = math.sqrt(math.pi) * integrate.quad(lambda x: special.erfcx(-x), 0, 3)[0]
+    found = log_p(sde(lambda x: -x), 0.0, 400, {"spike": lambda x: x[:, 0] - 3}, [300], [None], lapse=0.02)
+    assert found == pytest.approx([math.log(0.98 * math.exp(-300 / mean) + 0.02 / 4)], abs=TOLERANCE)
+
+
+def test_a_trial_that_needs_too_many_steps_to_be_stable_is_refused():
+    with pytest.raises(ValueError, match="so stiff"):
+        log_p(sde(lambda x: -1e5 * x), 0.0, 3, {"up": lambda x: x[:, 0] - 0.01}, [2], lapse=0.02)

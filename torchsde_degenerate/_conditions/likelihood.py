@@ -98,6 +98,11 @@ class Likelihood(Term):
         if isinstance(law, _JointNormal) and self._is_partial:
             return [_marginal(law, y, seen.to(y))]
         scores = log_density(law, y.reshape(law.batch_shape + law.event_shape)).reshape(len(g), -1)
+        if scores.shape[1] > y.shape[1]:
+            raise ValueError(
+                f"likelihood gave {scores.shape[1]} densities for each row of G, but y has {y.shape[1]} "
+                "values there, so something has broadcast. Check the shapes of its parts."
+            )
         return [torch.where(seen[:, :: y.shape[1] // scores.shape[1]], scores, 0)]
 
     def _is_separable(self) -> bool:

@@ -20,6 +20,7 @@ from .renewal import Solved, solved
 from .trials import INSIDE
 
 _PRECISION, _NOISY = TOLERANCE / 5, 0.25  # The Monte Carlo error of one trial: wanted, and refused.
+_DEAR = 3 * _PRECISION  # An error that only the limit on work leaves.
 _ROUGH = 4  # Times that precision, which does while the steps are too long.
 _MOST_WORK = 2**24  # Steps of paths, for one grid.
 _HUGE = 1e300  # Stands for infinity, so that differences are defined.
@@ -42,7 +43,8 @@ def settled(process: Process, generator: torch.Generator | None, max_seconds: fl
     try:
         with deadline(end, lambda: found):
             found.extend(_refinements(process, known, generator))
-        flaw = None if found[-1].is_sound else "The density converges slowly as the steps shrink"
+        flaw = "The paths are too dear for the usual precision" if found[-1].errors.max() > _DEAR else None
+        flaw = flaw if found[-1].is_sound else "The density converges slowly as the steps shrink"
     except KeyboardInterrupt as interrupt:
         if not found:
             raise

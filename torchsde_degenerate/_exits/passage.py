@@ -177,8 +177,10 @@ def _avoiding(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """About the log chance of staying off the other exits, and its slopes in the `gaps` and the last state.
 
-    The last state has covariance C, and `ends` are at its mean. The gaps are bridges of those variances.
+    The last state has covariance C, and `ends` are at its mean. The gaps are bridges of those variances,
+    or of less where the drift holds them in.
     """
+    bridges = torch.minimum(bridges, 2 * ((ends.slopes @ C) * ends.slopes).sum(2))
     miss, slope = ends.of(exit)
     pull = applied(C, slope)
     shares = zeroed(
