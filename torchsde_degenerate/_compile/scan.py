@@ -44,7 +44,8 @@ Handler = Callable[[int, State], Any]
 Steps = Sequence[int] | np.ndarray
 
 FLAG = "flag"  # The entry by which a kernel marks the lanes that need more: `on_flag`, or another round.
-LEAST_STEPS = 3  # A kernel that runs less often is not worth tracing.
+LEAST_STEPS = 3  # A kernel that runs less often is not worth tracing,
+_MANY_LANES = 2**13  # unless it has so many.
 _MOST_RANDOM = 64  # Numbers for each lane. More are drawn by torch, on its device.
 
 
@@ -132,7 +133,7 @@ class Scan:
         self.schedule = np.stack([0 * when, table[when, self.which], steps[when]], 1).astype(
             np.int64, order="C"
         )
-        least = (1 if is_hot else LEAST_STEPS) if may_compile() else math.inf
+        least = (1 if is_hot or state.lanes >= _MANY_LANES else LEAST_STEPS) if may_compile() else math.inf
         tables = (table for one in stages if isinstance(one, Kernel) for table in one.tables.values())
         self.seed = draw_seed(generator) if any(isinstance(one, Random) for one in tables) else 0
         chance = _Chance(generator, self.seed, _keys(state.lanes, generator) if keys is None else keys)

@@ -63,7 +63,7 @@ class Study:
     y: Tensor
     interventions: Times | None
     labels: Labels | None
-    per_subject: Mapping[str, list[Tensor]] | None
+    per_subject: Mapping[str, Tensor] | None
     per_datum: Mapping[str, Tensor] | None
     per_event: Mapping[str, Tensor] | None
 

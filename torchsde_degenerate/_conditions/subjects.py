@@ -137,19 +137,25 @@ def by_index(column: Any, name: str) -> Entries:
     return entries({label: values[own] for label, own in rows.items()}, name)
 
 
-def read_per_subject(value: Any, labels: Labels, name: str) -> list[Tensor]:
-    """A finite value for each subject."""
+def read_per_subject(value: Any, labels: Labels, name: str) -> Tensor:
+    """A finite value for each subject, `(B, ...)`."""
     if not (found := entries(value, name)).parts:
         raise ValueError(f"{name} must have a row for each of the {len(labels)} subjects.")
     rows = []
     for label, part in zip(labels, by_subject(found, labels, name)):
-        rows.append(as_data(part, f"{name} of subject {label}").clone())
-        if not rows[-1].isfinite().all():
-            raise ValueError(f"{name} of subject {label} contains NaN or infinity.")
-    return rows
+        rows.append(row := as_data(part, f"{name} of subject {label}").squeeze())
+        if row.shape != rows[0].shape:
+            raise ValueError(
+                f"{name} of subject {label} has shape {tuple(row.shape)}, but that of subject {labels[0]} has "
+                f"{tuple(rows[0].shape)}."
+            )
+    table = torch.stack(rows)
+    for row, *_ in (~table.isfinite()).nonzero()[:1].tolist():
+        raise ValueError(f"{name} of subject {labels[row]} contains NaN or infinity.")
+    return table
 
 
-def tied(given: Mapping[str, list[Tensor]], owners: Mapping[str, Any], labels: Labels) -> Table:
+def tied(given: Mapping[str, Tensor], owners: Mapping[str, Any], labels: Labels) -> Table:
     """The tensors of the user's code that `per_subject` names, each with a row for each subject."""
     tensors, tables = [], []
     for name, rows in given.items():
@@ -159,13 +165,12 @@ def tied(given: Mapping[str, list[Tensor]], owners: Mapping[str, Any], labels: L
                 f"{what} is a parameter that requires a gradient. Fix it with requires_grad_(False), or to "
                 "estimate how it varies between subjects, list it in random_effects."
             )
-        for label, row in zip(labels, rows):
-            if row.squeeze().shape != tensor.squeeze().shape:
-                raise ValueError(
-                    f"{what} of subject {label} has shape {tuple(row.shape)}, but {name} has "
-                    f"{tuple(tensor.shape)}."
-                )
-        table = torch.stack([row.reshape(tensor.shape).to(tensor.device) for row in rows])
+        if rows[0].squeeze().shape != tensor.squeeze().shape:
+            raise ValueError(
+                f"{what} of subject {labels[0]} has shape {tuple(rows.shape[1:])}, but {name} has "
+                f"{tuple(tensor.shape)}."
+            )
+        table = rows.reshape(len(rows), *tensor.shape).to(tensor.device, copy=True)
         if not tensor.is_floating_point() and (table.to(tensor) != table).any():
             raise ValueError(f"{name} is a {tensor.dtype} tensor, which cannot hold {what}. Make it a float.")
         tensors.append(tensor)

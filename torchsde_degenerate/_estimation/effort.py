@@ -21,9 +21,9 @@ _MOST_PATHS = 2**14  # In each replicate.
 _MOST_WORK = 2e8  # Steps of one path's one coordinate, in one round: about ten seconds.
 _DEAR = 0.05  # Of that.
 # (The share of that which has been spent after a round, the noise that will do up to there).
-_GOALS = ((_DEAR / 3, 1.25), (3 * _DEAR, 1.7), (5 * _DEAR, 2.2), (math.inf, 3.2))
+_GOALS = ((_DEAR / 3, 1.25), (3 * _DEAR, 2.2), (math.inf, 3.2))
 _MOST_GROWTH = 16  # Of the paths in one round. A measured error that calls for more is itself in doubt.
-_HEIGHT_ROUNDS, _MOST_REPLICATES = 5, 64  # For a log likelihood that is to be reported.
+_HEIGHT_ROUNDS, _HEIGHT_REPLICATES = 6, 16  # For a log likelihood that is to be reported.
 
 
 def noise(objective: Objective, local: Quadratic, precision: float) -> float:
@@ -63,33 +63,33 @@ def allowed_error(objective: Objective) -> float:
 
 def log_likelihood(objective: Objective, theta: Tensor, allowed: float | None = None) -> tuple[float, float]:
     """With its standard error. It takes the paths that an `allowed` one needs, and perhaps another guide."""
-    surface, count = objective.surface, max(objective.count, 2 * objective.first_count)
+    surface, count = objective.surface, max(objective.count // 2, objective.first_count)
     share = _DEAR * (5 if surface.model.dynamics.is_compiled else 1)
-    most, allowed = (
-        int(share * _MOST_WORK / (REPLICATES * objective.path_work)),
-        allowed or allowed_error(objective),
-    )
+    most = share * _MOST_WORK / (_HEIGHT_REPLICATES * objective.path_work)
+    allowed, total = allowed or allowed_error(objective), 0
 
-    def drawn(replicates: int) -> Tensor:
-        return surface.simulate(theta[None], count, replicates, draw_seed(objective.generator), Coupling.NONE)
+    def drawn() -> Tensor:
+        seed = draw_seed(objective.generator)
+        return surface.simulate(theta[None], count, _HEIGHT_REPLICATES, seed, Coupling.NONE)
 
-    runs = drawn(REPLICATES)
+    runs = drawn()
     for _ in range(_HEIGHT_ROUNDS):
-        is_sound, replicates = bool(runs.std(1).max() < SOUND), runs.shape[1]
+        is_sound, total = bool(runs.std(1).max() < SOUND), total + count
         excess = min(float(jackknife(with_jackknife(runs)[0])) / allowed, 8) ** 2
-        if is_sound and (excess < 1 or count * replicates >= most * REPLICATES):
+        if is_sound and (excess < 1 or total >= most):
             break
-        if is_sound and excess * replicates < _MOST_REPLICATES:
-            runs = torch.cat([runs, drawn(math.ceil(replicates * (1.2 * excess - 1)))], 1)
-            continue
         if not is_sound and surface is objective.surface:
             with suppress(ValueError):  # Where `fit` would refuse, there is no value.
-                surface = objective.adapted(theta)
-                runs = drawn(REPLICATES)
+                surface, total = objective.adapted(theta), 0
+                runs = drawn()
                 continue
-        # Half of what seems needed, since more replicates can make up the rest and none is then wasted.
-        wanted = count * max(excess / 2, 4) * replicates / REPLICATES / surface.allocate(runs[0].var(0))
-        count = min(math.ceil(wanted), max(2 * count, most), 8 * _MOST_PATHS)
-        runs = drawn(REPLICATES)
+        gain = surface.allocate(runs[0].var(0))
+        wanted = total * (min(1.15 * excess, _MOST_GROWTH) - 1 if is_sound else 4) / gain
+        count = math.ceil(min(max(wanted, total / 4, 2), max(most - total, total), 4 * _MOST_PATHS))
+        if is_sound and gain == 1:  # Each replicate pools its runs.
+            runs = torch.logaddexp(runs + math.log(total), drawn() + math.log(count)) - math.log(total + count)
+        else:
+            count, total = count + total, 0
+            runs = drawn()
     values = with_jackknife(runs)[0]
     return (float(values[0]), float(jackknife(values))) if runs.std(1).max() < SOUND else (math.nan, math.nan)

@@ -12,7 +12,10 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
+from .._conditions.evidence import Evidence
 from .._conditions.measurement import NOISE
+from .._conditions.study import Study
+from .._conditions.subjects import Times
 from .._proposals.model import Model
 from .._sde.chain import Chain
 from .._sde.context import Context
@@ -26,11 +29,21 @@ _CONGRUENT = 1e-6  # Of a step.
 
 @dataclass
 class _Intervals(Problem):
+    """Its tables come from ones that were checked, and are too long to read again subject by subject."""
+
     grid: Grid | None = None
 
     def chain(self) -> tuple[Chain, tuple[int, ...]]:
         assert self.grid is not None
         return super().chain()[0].regridded(self.grid), self.grid.nodes
+
+    def data(self, evidence: Evidence) -> tuple[Tensor, bool]:
+        return self.y, True
+
+    @property
+    def _study(self) -> Study:
+        at = Times(self.y.new_ones(1, 1).cpu())
+        return Study(at, self.y, None, range(len(self.y)), self.per_subject, None, None)
 
 
 def has_independent_intervals(problem: Problem, model: Model, context: Context) -> bool:

@@ -145,9 +145,11 @@ def _hold(objective: Objective, local: Quadratic) -> Quadratic:
     is_level = changes[0] > -LEVEL - 2 * errors
     # Far out, a model may cease to be defined, or its paths to be sampled well, although it stays level.
     is_excused = (moves.abs() > _OFFSETS[1]).flatten()
-    if objective.is_smooth and not is_sound.all():
+    if objective.is_smooth and (is_doubtful := ~(objective.spread < SOUND)[1:]).any():
         guesses = objective.approximate(points)[:, 0]
-        is_excused = (is_excused & ~guesses[1:].isfinite()) | (guesses[1:] > guesses[0] - LEVEL)
+        seems_level = guesses[1:] > guesses[0] - LEVEL
+        is_excused = (is_excused & ~guesses[1:].isfinite()) | seems_level
+        is_level |= is_doubtful & seems_level
     sides = torch.where(is_sound, is_level, is_excused).view(len(weak), 2, -1).all(2).sum(1)
     objective.held[weak[sides > 0]], objective.is_idle[weak[sides == 2]] = u[weak[sides > 0]], True
     if (sides > 0).any():

@@ -184,7 +184,9 @@ def _corrected(objective: Objective, local: Quadratic, sides: int, known: Quadra
     """The cross terms of a correction that is `known` need not be measured again."""
     correction = known and _remeasured(objective, local, known)
     correction = correction or differences(partial(_gap, objective), local, local.frame(WIDTH), sides)
-    if _mismatch(correction, local, 2) > _FAITHFUL:
+    # A large correction still serves if the differences that measure it are all but free of noise.
+    least, measured = (_mismatch(correction, local, chance) for chance in (2, 0))
+    if least > _FAITHFUL and not measured - least < 4 * PRECISION:
         return None
     optimum = _followed(objective, local, correction)
     if local.distance_to(optimum.local.u) > READAPT:  # The model may have led to where it is far off.

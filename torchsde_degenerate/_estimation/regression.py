@@ -28,7 +28,7 @@ _MOST_ROUNDS, _MOST_STEPS = 24, 12
 def regression_paths(objective: Objective, q: int, error: float) -> float:
     """About what `regressed` takes for that `error`, in each replicate at all of its points."""
     variance = float(objective.variances.sum()) * objective.count / REPLICATES
-    return max(design_size(q) * objective.first_count, 2 * q**2 * variance / error**2)
+    return max(3 * design_size(q) * objective.first_count, 5 * q**2 * variance / error**2)
 
 
 def regressed(

@@ -223,10 +223,10 @@ class Surface:
             for part in self.subsets:
                 guide, each = self._guide(part, thetas, coupling), len(thetas) * len(part.rows)
                 paths = part.paths(count)
-                at_once = max(1, min(MOST_PATHS // paths, 4 * self.at_once(1) * subjects) // each)
+                at_once = max(1, MOST_PATHS // (paths * each))
                 for some in torch.arange(replicates, device=_CPU).split(at_once):
                     run = self._draw(part, thetas, guide, paths, len(some), generator, coupling)[0]
-                    found = log_mean(run.log_weights).view(len(thetas), len(some), -1)
+                    found = log_mean(run.log_weights).view(len(thetas), -1, len(some)).mT
                     values[:, some[:, None], part.rows.cpu()] = found.cpu()
                     values[self._spoilt(run, len(thetas))] = -math.inf
             return values
@@ -307,10 +307,10 @@ class Surface:
         self.subsets = [new for one in self.subsets for new in (parts if one is part else [one])]
         return parts
 
-    def _at(self, part: Subset, thetas: Tensor, replicates: int = 1) -> Model:
-        """With its groups ordered by θ, replicate and subject."""
-        context = self.unknowns.context(part.model.chain.context, thetas, part.rows, replicates)
-        return replace(part.model.within(context), y=part.model.data.repeat(len(thetas) * replicates, 1, 1))
+    def _at(self, part: Subset, thetas: Tensor) -> Model:
+        """With its groups ordered by θ, and then by subject."""
+        context = self.unknowns.context(part.model.chain.context, thetas, part.rows)
+        return replace(part.model.within(context), y=part.model.data.repeat(len(thetas), 1, 1))
 
     def _smoother(self, part: Subset, thetas: Tensor) -> BatchSmoother:
         model = self._at(part, thetas)
@@ -321,12 +321,14 @@ class Surface:
         """A number of rounds that varied would make differences jump."""
         if part.anchor is None:
             return None
+        if not part.is_guided:
+            return part.anchor.select(torch.arange(len(part.rows)).to(part.rows).repeat(len(thetas)))
         rounds = _ROUNDS if coupling is not Coupling.NONE else 1 if self.linearises_once else None
         smoother = self._smoother(part, thetas)
         modes = [smoother.guide(mode, part.has_poor_guide, rounds) for mode in part.anchor.modes]
         if isinstance(part.anchor, MixtureGuide):
             return MixtureGuide.of(modes, part.anchor.levels.repeat(1, len(thetas), 1))
-        return modes[0] if part.is_guided else modes[0].muted()
+        return modes[0]
 
     def _draw(
         self,
@@ -340,32 +342,26 @@ class Surface:
         is_kept: bool = False,
     ) -> tuple[Run, list[Any]]:
         """`is_kept` runs to the end, with a history and the energies."""
-        copies, device, seed = len(thetas), part.rows.device, draw_seed(source)
-        if guide is not None and replicates > 1:
-            own = torch.arange(copies * len(part.rows), device=device).view(copies, -1)
-            guide = guide.select(own.repeat(1, replicates).flatten())
-        model, generator = self._at(part, thetas, replicates).steered(guide=guide), CommonGenerator(device)
-        generator.manual_seed(seed)
+        copies, generator = len(thetas), CommonGenerator(part.rows.device)
+        model = self._at(part, thetas).steered(guide=guide)
+        generator.manual_seed(draw_seed(source))
         generator.copies = 1 if coupling is Coupling.NONE else copies
-        generator.groups, generator.count = len(model.data), count
+        generator.groups, generator.count = len(model.data) * replicates, count
         generator.is_paired = part.is_paired and count % 2 == 0
         given, proposal = model.prepared(model.data)
+        proposal.replicates = replicates
         if coupling is Coupling.ANCESTORS and not part.has_poor_guide:
             proposal = _Coupled(**vars(proposal), copies=copies)
         observers: list[Observer] = []
         if is_kept:
-            observers = [
-                History(
-                    model.chain.grid.shown, (len(model.data) * count, model.dynamics.n), model.dynamics.like
-                ),
-                Energy(),
-            ]
+            shape = proposal.groups * count, model.dynamics.n
+            observers = [History(model.chain.grid.shown, shape, model.dynamics.like), Energy()]
         steps = None if is_kept else model.evidence.nodes[-1]
         try:
             run = checked_run(model, given, proposal, count, generator, observers, steps, is_tallied=False)
             return run, observers
         except Incomplete:
-            self._replace(part, part.widened(given, count))
+            self._replace(part, part.widened(given, replicates * count))
             raise
 
     def _spoilt(self, run: Run, copies: int) -> Tensor:
@@ -425,6 +421,6 @@ class _Coupled(ControlledProposal):
     def log_twist(self, k: int, state: State) -> Tensor | None:
         if (twist := super().log_twist(k, state)) is None:
             return None
-        own = state["log_weights"].view(self.copies, len(self.y) // self.copies, -1)
+        own = state["log_weights"].view(self.copies, self.groups // self.copies, -1)
         shares = (own + twist.view_as(own)).softmax(2).nan_to_num().mean(0)
         return torch.where(own > -math.inf, shares.clamp_min(1e-300).log() - own, 0).flatten()

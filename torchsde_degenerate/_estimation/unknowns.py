@@ -165,13 +165,13 @@ class Unknowns:
         # `ts` may mark a brief input, so it stays until the steps have their breaks.
         return problem if steps is None else replace(problem, ts=as_grid(problem.ts)[[0, -1]])
 
-    def context(self, base: Context, thetas: Tensor, subjects: Tensor, replicates: int = 1) -> Context:
-        """Groups ordered by the rows of `thetas`, then by replicate, then by those `subjects` of `base`."""
+    def context(self, base: Context, thetas: Tensor, subjects: Tensor) -> Context:
+        """Groups ordered by the rows of `thetas`, and then by those `subjects` of `base`."""
         known = self._context
         context = replace(known, places=base.places, pinned=base.pinned, by_subject=base.by_subject)
         if base.names != known.names:  # The subjects are intervals, each with its own start.
             context = replace(context, dependences=known.dependences | {"x0": base.dependence("x0")})
-        return context.at_points(self.split(thetas), subjects, replicates)
+        return context.at_points(self.split(thetas), subjects)
 
 
 def named_unknowns(owners: Mapping[str, Any], probes: Sequence[Probe]) -> dict[str, Tensor]:

@@ -197,11 +197,13 @@ def _matched(earlier: Factor | None, observed: Observed, moments: _Moments) -> d
     precision, gradient = zeroed(inverse.mT @ narrowing @ inverse), zeroed(inverse.mT @ centre)
     precision = torch.diag_embed(precision[..., 0, 0]) if root.shape[-1] == 1 else precision[:, 0]
     factor = Factor(precision, zeroed(cavity + root @ centre).flatten(1, 2), gradient.flatten(1, 2))
+    # A centre that has strayed far from the belief would leave the likelihood to rounding.
+    gradient = factor.gradient_at(observed.g)
     if earlier is not None:
         earlier = observed.of_values(earlier)
-        gradient = torch.lerp(earlier.gradient_at(factor.centre), factor.gradient, _DAMPING)
-        factor = Factor(torch.lerp(earlier.precision, factor.precision, _DAMPING), factor.centre, gradient)
-    return {"factor": observed.of_state(factor)}
+        precision = torch.lerp(earlier.precision, precision, _DAMPING)
+        gradient = torch.lerp(earlier.gradient_at(observed.g), gradient, _DAMPING)
+    return {"factor": observed.of_state(Factor(precision, observed.g, gradient))}
 
 
 def _eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:

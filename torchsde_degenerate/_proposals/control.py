@@ -19,6 +19,7 @@ from .._compile.state import State
 from .._compile.trees import mapped, row_of
 from .._conditions.route import REACHED_AT
 from .._guides.guide import Advice, Guide, StepGuide
+from .._guides.smoother import SeriesGuide
 from .._sde.chain import Chain
 from .._sde.noise import Dense, Diagonal, Sigma
 from .._sde.transitions import Transition
@@ -110,6 +111,8 @@ class Control:
         chain, steps = self.chain, range(self.steered)
         if self.is_external:
             return [Hook(partial(self._external, y, on_nan), range(chain.dynamics.K))]
+        if self.network is None and isinstance(self.guide, SeriesGuide) and self.guide.is_muted:
+            return [Kernel(_unsteered, range(chain.dynamics.K))]
         stages = [Kernel(_unsteered, range(len(steps), chain.dynamics.K))]
         tables = {
             "guide": self.guide and self.guide.by_step(self.network is not None),

@@ -203,8 +203,8 @@ class Model:
         steps: int | None = None,
         resample_below: float = RESAMPLE_BELOW,
     ) -> Particles:
-        """`count` particles for each y, through the first `steps` steps or all."""
-        first, below = unborn(len(proposal.y), count, proposal.y.device), resample_below * self.resamples
+        """`count` particles for each group, through the first `steps` steps or all."""
+        first, below = unborn(proposal.groups, count, proposal.y.device), resample_below * self.resamples
         span = range(START, self.dynamics.K if steps is None else steps)
         is_hot = isinstance(generator, CommonGenerator)  # Such a run is one of many.
         return System(self.chain, condition, proposal, span, first, generator, observers, below, is_hot).run()

@@ -41,6 +41,7 @@ class ControlledProposal:
         inflation: The factor on the chain's noise. Any but one is only for searching.
         splitting: Its twist takes the place of the guide's.
         last_potential: By which the last step is chosen among candidates.
+        replicates: The independent runs for each y, which are resampled apart.
     """
 
     control: Control
@@ -55,6 +56,11 @@ class ControlledProposal:
     inflation: float = 1.0
     splitting: PathSplitter | None = None
     last_potential: Callable[[Tensor], Tensor] | None = None
+    replicates: int = 1
+
+    @property
+    def groups(self) -> int:
+        return len(self.y) * self.replicates
 
     @property
     def checkpoints(self) -> Collection[int]:
@@ -104,7 +110,7 @@ class ControlledProposal:
         if not isinstance(guide := self.control.guide, SeriesGuide):
             return []
         nodes = np.array(guide.nodes[:-1], int)
-        return [Kernel(_twisted, nodes - 1, {"later": guide.later}, nodes)]
+        return [Kernel(_twisted, nodes - 1, {"later": None if guide.is_muted else guide.later}, nodes)]
 
     def log_twist(self, k: int, state: State) -> Tensor | None:
         if self.splitting is not None:
@@ -113,7 +119,7 @@ class ControlledProposal:
 
     def floored(self, twist: Tensor, log_weights: Tensor) -> Tensor:
         """The guide's `twist` `(..., N)`, mixed with its mean in each group."""
-        own, weights = (one.detach().unflatten(-1, (len(self.y), -1)) for one in (twist, log_weights))
+        own, weights = (one.detach().unflatten(-1, (self.groups, -1)) for one in (twist, log_weights))
         usual = (weights.log_softmax(-1) + own).logsumexp(-1, keepdim=True)
         return (
             (own + math.log1p(-self.twist_floor)).logaddexp(usual + math.log(self.twist_floor)).view_as(twist)
@@ -129,8 +135,8 @@ def _exploring(log_weights: Tensor) -> dict[str, Tensor]:
     return {EXPLORATORY: torch.ones_like(log_weights, dtype=torch.bool)}
 
 
-def _twisted(later: Callable[[Tensor], Tensor], x: Tensor) -> dict[str, Tensor]:
-    return {"twist": later(x.detach())}
+def _twisted(later: Callable[[Tensor], Tensor] | None, x: Tensor) -> dict[str, Tensor]:
+    return {"twist": torch.zeros_like(x[:, 0]) if later is None else later(x.detach())}
 
 
 def _check(system: System, k: int, state: State) -> None:

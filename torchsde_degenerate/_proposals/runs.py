@@ -66,9 +66,8 @@ def checked_run(
     """
     families, bottleneck = Families(), Bottleneck()
     can_raise = not model.dynamics.is_compiled or model.dynamics.code.can_fail or model.chain.change
-    faults = Faults(
-        model.chain.move if can_raise else None, proposal.y.new_zeros(len(proposal.y), dtype=torch.long)
-    )
+    blown = proposal.y.new_zeros(proposal.groups, dtype=torch.long)
+    faults = Faults(model.chain.move if can_raise else None, blown)
     observers = [*observers, *[families, bottleneck] * is_tallied, faults]
     particles = model.draw(given, proposal, count, generator, observers, steps, resample_below)
     if audits and given.audit.needed:

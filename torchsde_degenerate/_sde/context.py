@@ -95,12 +95,12 @@ class Context:
         subjects, points = (None if rows is None else rows[groups] for rows in (self.subjects, self.points))
         return replace(self, subjects=subjects, points=points)
 
-    def at_points(self, values: Sequence[Tensor], subjects: Tensor, replicates: int = 1) -> Context:
-        """Groups ordered by the rows of `values` of θ, then by replicate, then by those `subjects`."""
+    def at_points(self, values: Sequence[Tensor], subjects: Tensor) -> Context:
+        """Groups ordered by the rows of `values` of θ, and then by those `subjects`."""
         count = len(values[0])
-        points = torch.arange(count, device=subjects.device).repeat_interleave(replicates * len(subjects))
+        points = torch.arange(count, device=subjects.device).repeat_interleave(len(subjects))
         by_point = self.by_point._replace(values=values)
-        return replace(self, subjects=subjects.repeat(count * replicates), points=points, by_point=by_point)
+        return replace(self, subjects=subjects.repeat(count), points=points, by_point=by_point)
 
     def blocks(self, groups: Tensor | None, like: Tensor) -> Tensor:
         """`groups`, spelt out for the rows of `like`. Trial states need not divide evenly among them."""
