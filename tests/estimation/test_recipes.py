@@ -9,7 +9,7 @@ from integrations.variational import Posterior
 
 @pytest.mark.slow
 def test_the_neural_recipe_nears_the_true_model():
-    (at, y), held_out, sde = neural.measure(8, 0), neural.measure(2, 1), neural.untrained()
+    (at, y), held_out, sde = neural.measure(8, 0), neural.measure(12, 1), neural.untrained()
     best, before = neural.score(neural.van_der_pol(), *held_out), neural.score(sde, *held_out)
     neural.train(neural.Loss(sde, at[:1], y[:1]), at, y, lambda updates: updates / 30)
     assert best - neural.score(sde, *held_out) < 0.5 * (best - before)

@@ -152,10 +152,11 @@ def errors_over_draws(objective: Objective, u: Tensor, log_weights: Tensor, peak
     odds = normalised(log_weights / 2)  # So that the tails are tried more often than they occur.
     rows, counts = systematic(odds, _TRIED_DRAWS, objective.generator).unique(return_counts=True)
     # Where the steps are unstable, draws have no weight. Lines through the tails show what is lost there.
+    # They start from the peak, since the mean may lie in a valley between two.
     shares, offsets = normalised(log_weights), u.new_tensor(_OFFSETS)
-    gaps = u[shares > 0] - (mean := shares[shares > 0] @ u[shares > 0])
+    gaps = u[shares > 0] - shares[shares > 0] @ u[shares > 0]
     covariance = (gaps.T * shares[shares > 0]) @ gaps
-    lines = mean + offsets[:, None] * (covariance / covariance.diagonal().sqrt()[:, None])[:, None]
+    lines = peak + offsets[:, None] * (covariance / covariance.diagonal().sqrt()[:, None])[:, None]
     grid, points = objective.grid, torch.cat([u[rows], lines.flatten(0, 1), peak[None]])
     coarse = objective.approximate(points)[:, 0]
     objective.halve()

@@ -112,10 +112,10 @@ class Splitting:
         moves = torch.stack([sigma.apply(unit.expand_as(noise)) for unit in units]) * root
         beside = dynamics.diffusion(times[-1], torch.cat([mean + moves, mean - moves]).flatten(0, 1))
         # Row j holds the iterated integrals of channel j with each other. Cosines stand in for Lévy's areas.
-        own = noise.T[..., None]
-        order = units.cumsum(2) - units.flip(2).cumsum(2).flip(2)
-        areas = math.sqrt(2) * order * (_AREA_FREQUENCY * (own + noise)).cos()
-        integrals = own * noise - units + areas
+        integrals = (own := noise.T[..., None]) * noise - units
+        if dynamics.d > 1:
+            order = units.cumsum(2) - units.flip(2).cumsum(2).flip(2)
+            integrals = integrals + math.sqrt(2) * order * (_AREA_FREQUENCY * (own + noise)).cos()
         changes = beside.apply(torch.cat([noise + integrals, noise - integrals]).flatten(0, 1))
         total = changes.unflatten(0, (-1, len(mean))).sum(0) - 2 * dynamics.d * sigma.apply(noise)
         return zeroed(total * (root / 4))
