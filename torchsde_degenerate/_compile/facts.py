@@ -93,8 +93,7 @@ def switches(
 
     listing = Listing.of(listing.replayed(graph := Graph(), read))
     by_clock, by_state = depends(listing, [1]), depends(listing, [0])
-    every = Listing(listing.lines, tuple(range(len(listing.lines))))
-    nodes, found = every.replayed(graph, read), []
+    nodes, found = listing.each_line(graph, read), []
     for (op, args, *_), is_timed, is_steered in zip(listing.lines, by_clock, by_state):
         if not is_timed or is_steered or not args:
             continue
@@ -116,8 +115,7 @@ def plateaus(listing: Listing) -> Listing | None:
     plateaus may not overlap, so none is claimed.
     """
     graph, moves, found = Graph(), depends(listing, [0]), list[list[Node]]()
-    every = Listing(listing.lines, tuple(range(len(listing.lines))))
-    nodes = every.replayed(graph, lambda place, entry: graph.lookup(place, entry, DOUBLE))
+    nodes = listing.each_line(graph, lambda place, entry: graph.lookup(place, entry, DOUBLE))
     for op, args, *_ in listing.lines:
         moving, fixed = [one for one in args if moves[one]], [nodes[one] for one in args if not moves[one]]
         own = list[Node]()

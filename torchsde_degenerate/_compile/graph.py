@@ -223,6 +223,11 @@ class Listing:
 
     def replayed(self, graph: Graph, read: Callable[[int, Node], Node]) -> list[Node]:
         """Its results in another graph, where `read(input, entry)` stands for its inputs."""
+        nodes = self.each_line(graph, read)
+        return [nodes[one] for one in self.results]
+
+    def each_line(self, graph: Graph, read: Callable[[int, Node], Node]) -> list[Node]:
+        """The same for all its lines."""
         nodes, drops_zeros = list[Node](), graph.drops_zeros
         graph.drops_zeros = False
         for op, args, value, _ in self.lines:
@@ -235,7 +240,7 @@ class Listing:
             else:
                 nodes.append(graph.node(op, *[nodes[one] for one in args]))
         graph.drops_zeros = drops_zeros
-        return [nodes[one] for one in self.results]
+        return nodes
 
 
 _interned = lru_cache(256)(Listing)

@@ -449,8 +449,7 @@ def runner() -> Any:
 
 @cache
 def _engine() -> Any:
-    host = _host()
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), host)
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _host())
 
 
 def _host() -> Any:

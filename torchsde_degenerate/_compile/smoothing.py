@@ -36,7 +36,7 @@ def averaged(listing: Listing, unknowns: tuple[int, ...], clock: int, ends: tupl
     }
     if not switches:
         return listing
-    graph, every = Graph(), Listing(listing.lines, tuple(range(len(listing.lines))))
+    graph = Graph()
 
     def at(end: int | None) -> list[Node]:
         def read(place: int, entry: Node) -> Node:
@@ -44,7 +44,7 @@ def averaged(listing: Listing, unknowns: tuple[int, ...], clock: int, ends: tupl
                 place, entry if end is None or place != clock else graph.constant(end), DOUBLE
             )
 
-        return every.replayed(graph, read)
+        return listing.each_line(graph, read)
 
     sharp, first, last = map(at, (None, *ends))
     nodes, shares = list[Node](), set[int]()

@@ -21,10 +21,8 @@ from .._sde.context import Context
 
 _ROUNDED = 2e-6  # Relative. A datum this near an atom is that atom, after some operations in float32.
 _NEGLIGIBLE = 1e-4  # Of a column's spread. No more than this is put down to rounding.
-_RAYS, _STRETCHES = (
-    4,
-    (4.0, 16.0, 64.0, 256.0),
-)  # Trial states, and the factors on their distance from the mean.
+_RAYS = 4  # Through trial states.
+_STRETCHES = 4.0, 16.0, 64.0, 256.0  # The factors on their distance from the mean.
 
 
 class Limits(NamedTuple):
@@ -39,12 +37,10 @@ class Limits(NamedTuple):
         """`(nodes or 1, groups or 1, k, ...)`: the values on which G is flat, and NaN, if it has any."""
         if self.code.listing is None or (listing := plateaus(self.code.listing)) is None:
             return None
-        nodes = context.places.shape[1] if self.covariates and context.places is not None else 1
+        nodes = _nodes(context, self.covariates)
         x, z = (one.expand(nodes * context.size, -1) for one in (self.state, self.z))
-        groups, places = (
-            context.blocks(None, x[: context.size]).repeat(nodes),
-            torch.arange(nodes, device=x.device),
-        )
+        groups = context.blocks(None, x[: context.size]).repeat(nodes)
+        places = torch.arange(nodes, device=x.device)
         leaves = [
             x,
             *context.datum(self.covariates, groups, places, x),
@@ -54,8 +50,14 @@ class Limits(NamedTuple):
         return found.expand(len(x), -1).reshape(nodes, context.size, self.code.results[0].size, -1)
 
 
-def outer_limits(value: Callable[..., Tensor], x: Tensor, context: Context, nodes: int) -> Tensor:
+def _nodes(context: Context, covariates: Sequence[str]) -> int:
+    """At which G may have limits of its own."""
+    return context.places.shape[1] if covariates and context.places is not None else 1
+
+
+def outer_limits(value: Callable[..., Tensor], x: Tensor, context: Context, covariates: Sequence[str]) -> Tensor:
     """`(nodes, subjects, k, ...)`: what G's `value` settles on along rays through the states `x`, or NaN."""
+    nodes = _nodes(context, covariates)
     rays, places = x[:: 1 + len(x) // _RAYS] - x.mean(0), torch.arange(nodes, device=x.device)
     far = x.mean(0) + torch.stack([factor * torch.cat([rays, -rays]) for factor in _STRETCHES])
     groups, blocks = torch.arange(context.size, device=x.device), nodes * context.size

@@ -327,9 +327,7 @@ class Observation:
         if (code := self._reading(()).observe.code) is not None:
             self._limits = Limits(code, *self.dynamics.parted(x[:1]), self.covariates)
         if not callable(self.likelihood) and self._lacks_noise:
-            places = self.context.places
-            nodes = places.shape[1] if self.covariates and places is not None else 1
-            found = outer_limits(self.value, x[:usual], self.context, nodes)
+            found = outer_limits(self.value, x[:usual], self.context, self.covariates)
             self._outer_limits = found.masked_fill(self.is_constant[:, None], math.nan)
         self.atoms = [
             column[:0] if constant else repeated(column, self.eps)

@@ -21,7 +21,7 @@ _MOST_PATHS = 2**14  # In each replicate.
 _MOST_WORK = 2e8  # Steps of one path's one coordinate, in one round: about ten seconds.
 _DEAR = 0.05  # Of that.
 # (The share of that which has been spent after a round, the noise that will do up to there).
-_GOALS = ((_DEAR / 3, 1.25), (2 * _DEAR, 1.7), (5 * _DEAR, 2.2), (math.inf, 3.2))
+_GOALS = ((_DEAR / 3, 1.25), (3 * _DEAR, 1.7), (5 * _DEAR, 2.2), (math.inf, 3.2))
 _MOST_GROWTH = 16  # Of the paths in one round. A measured error that calls for more is itself in doubt.
 _HEIGHT_ROUNDS, _HEIGHT_REPLICATES = 6, 16  # For a log likelihood that is to be reported.
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from .._base.limits import MOST_PATHS
 from .._base.random import make_generator, uniform
 from .._proposals.model import Model
-from .._smc.weights import effective_size, normalised
+from .._smc.weights import effective_size, log_mean, normalised
 from .kalman import is_gaussian
-from .laplace import Draws, Integrand, Peaks, climb, standard_draws
+from .laplace import LATTICE_REACH, Draws, Integrand, Peaks, climb, on_lattice, standard_draws
 from .mixture import sobol
 from .subsets import Subset
 from .surface import Coupling, Surface, subject_moments
@@ -29,6 +29,7 @@ _STARTS, _SPREAD = 2, 1.5  # Pairs of climbs to other peaks for each effect, and
 _APART, _NEGLIGIBLE = 3.0, math.log(1000)  # Such a peak is so many sds off, and at most so much lower.
 _CORNER, _MOST_CORNERS = 0.05, 0.2  # A change of Laplace's value that shows one, and the share that may.
 _MOST_DOUBTS = 3
+_SPACING, _LEAST_SD = 2.0, 0.03  # Of a lattice, in sds of the narrowest peak, and that in the prior's.
 _CPU = torch.device("cpu")
 
 
@@ -61,10 +62,12 @@ def _is_noiseless(unknowns: Unknowns) -> bool:
 class IntegratedSurface(Surface):
     """Integrates around one peak of each subject's effects.
 
-    Where that peak has a corner, or is not all of their law, it `_needs_paths` and is as any other surface.
+    Where that peak has a corner, or is not all of their law, one effect is summed over a lattice with that
+    `_spacing`. Failing that, it `_needs_paths` and is as any other surface.
     """
 
     _peaks: Peaks | None = None
+    _spacing: float | None = None
     _needs_paths = False
     _doubts = _MOST_DOUBTS - 1  # The moves in a row that have found corners. At first one is enough.
 
@@ -76,7 +79,7 @@ class IntegratedSurface(Surface):
         self._anchor(next((one for one in anchors if isinstance(one, Peaks)), None))
 
     def settle(self, theta: Tensor) -> None:
-        if not self._needs_paths:
+        if not self._needs_paths and self._spacing is None:
             try:
                 with self.running():
                     self._settle(theta[None])
@@ -89,16 +92,19 @@ class IntegratedSurface(Surface):
         # Without any peaks, its steps may have been too long.
         if isinstance(other, IntegratedSurface) and other._peaks:
             self._peaks, self._needs_paths, self._doubts = other._peaks, other._needs_paths, other._doubts
+            self._spacing = other._spacing
         if self._needs_paths:
             super().inherit(other)
 
     def adapt(self, earlier: Sequence[Subset] = ()) -> None:
         with self.running():
-            peaks, is_alone = self._highest()
+            peaks, is_alone, spacing = self._highest()
             log_weights = self._drawn(self.centre[None], peaks, _PILOT_PAIRS, 1, make_generator(0, _CPU))[1]
             is_sound = is_alone and not self._has_corners(self.centre[None], peaks)
         self._anchor(peaks)
-        self._needs_paths = not is_sound or not (effective_size(log_weights) > _EVEN * 2 * _PILOT_PAIRS).all()
+        is_sound = is_sound and bool((effective_size(log_weights) > _EVEN * 2 * _PILOT_PAIRS).all())
+        self._spacing = None if is_sound else spacing
+        self._needs_paths = not is_sound and spacing is None
         if self._needs_paths:
             super().adapt(earlier)
 
@@ -112,11 +118,14 @@ class IntegratedSurface(Surface):
         independent, is_common = make_generator(seed, _CPU), coupling is not Coupling.NONE
 
         def work(thetas: Tensor) -> Tensor:
+            generator = make_generator(seed, _CPU) if is_common else independent
+            if self._spacing is not None:
+                log_weights = self._summed(self._whole, thetas, pairs, replicates, generator, is_common)[1]
+                return log_mean(log_weights.view(len(thetas), subjects, replicates, -1)).mT.cpu()
             is_near = coupling is Coupling.ANCESTORS and self._peaks is not None
             peaks = self._climbed(thetas, self._peaks, _ROUNDS if is_near else _COLD_ROUNDS)
             if is_near:  # `approximate` is about to be asked for these.
                 self._known |= zip(((False, *one) for one in thetas.tolist()), self._totals(peaks).tolist())
-            generator = make_generator(seed, _CPU) if is_common else independent
             at_once = max(1, 4 * MOST_PATHS // (subjects * pairs))
             runs = [
                 self._drawn(thetas, peaks, pairs, len(some), generator, is_common).log_likelihoods(
@@ -127,7 +136,8 @@ class IntegratedSurface(Surface):
             return torch.cat(runs, 1).view(len(thetas), subjects, -1).mT.cpu()
 
         with self.running():
-            size = max(1, 4 * MOST_PATHS // (subjects * pairs * replicates))
+            each = pairs if self._spacing is None else max(pairs, math.ceil(LATTICE_REACH / self._spacing))
+            size = max(1, 4 * MOST_PATHS // (subjects * each * replicates))
             return torch.cat(
                 [self._defined(work, some, (replicates, subjects)) for some in thetas.split(size)]
             )
@@ -138,8 +148,11 @@ class IntegratedSurface(Surface):
         generator, found = make_generator(seed, _CPU), []
         with self.running():
             for part in self.subsets:
-                peaks = self._climbed(thetas, self._peaks and self._peaks.select(part.rows), _SETTLING, part)
-                z, log_weights, _ = self._drawn(thetas, peaks, count // 2, 1, generator, False, part)
+                if self._spacing is None:
+                    peaks = self._climbed(thetas, self._peaks and self._peaks.select(part.rows), _SETTLING, part)
+                    z, log_weights, _ = self._drawn(thetas, peaks, count // 2, 1, generator, False, part)
+                else:
+                    z, log_weights = self._summed(part, thetas, count // 2, 1, generator, False)
                 shares = normalised(log_weights).unflatten(0, (len(thetas), -1)) / len(thetas)
                 tables = self._at(part, thetas).chain.context.effect_tables()
                 found.append(
@@ -150,6 +163,8 @@ class IntegratedSurface(Surface):
     def _approximate(self, thetas: Tensor, is_cold: bool) -> Tensor:
         if self._needs_paths:
             return super()._approximate(thetas, is_cold)
+        if self._spacing is not None:
+            return self.simulate(thetas, math.ceil(4 * LATTICE_REACH / self._spacing), 1, 0, Coupling.NOISE).sum((1, 2))
         start = None if is_cold else self._peaks
 
         def work(thetas: Tensor) -> Tensor:
@@ -214,8 +229,20 @@ class IntegratedSurface(Surface):
             peaks, self._integrand(model), *(one.flatten(1, 2)[rows % len(one)] for one in draws)
         )
 
-    def _highest(self) -> tuple[Peaks, bool]:
-        """Each subject's peak at `centre`, and whether climbs from around the prior find no other of note."""
+    def _summed(
+        self, part: Subset, thetas: Tensor, pairs: int, replicates: int, source: torch.Generator, is_common: bool
+    ) -> tuple[Tensor, Tensor]:
+        """On a lattice with at least that many pairs of points."""
+        assert self._spacing is not None
+        model, copies = self._at(part, thetas), len(thetas) if is_common else 1
+        shifts = uniform((len(model.data) // copies, replicates), model.data, source).repeat(copies, 1)
+        return on_lattice(self._integrand(model), shifts, min(self._spacing, LATTICE_REACH / pairs))
+
+    def _highest(self) -> tuple[Peaks, bool, float | None]:
+        """Each subject's peak at `centre`, and whether climbs from around the prior find no other of note.
+
+        Then the spacing of a lattice that covers and resolves them all, if a small one does.
+        """
         model, rows = self._at(self._whole, self.centre[None]), self._whole.rows
         size = model.chain.context.effect_size
         starts = _SPREAD * torch.special.ndtri(sobol(_STARTS * size, size, make_generator(0, _CPU)))
@@ -226,4 +253,9 @@ class IntegratedSurface(Surface):
         best = found.select(rows * len(starts) + values.argmax(1))
         gaps = torch.linalg.solve(best.root, (found.z.view(len(rows), -1, size) - best.z[:, None]).mT)
         is_rival = (gaps.norm(dim=1) > _APART) & (values > best.value[:, None] - _NEGLIGIBLE)
-        return best, not is_rival.any()
+        is_noted = (values > best.value[:, None] - _NEGLIGIBLE).flatten()
+        if size > 1 or not best.value.isfinite().all():
+            return best, not is_rival.any(), None
+        z, sds = found.z[is_noted, 0], found.root[is_noted, 0, 0]
+        fits = (z.abs() + 3 * sds).max() < LATTICE_REACH - 1 and sds.min() > _LEAST_SD
+        return best, not is_rival.any(), float(_SPACING * sds.min()) if fits else None

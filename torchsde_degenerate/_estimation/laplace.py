@@ -28,6 +28,7 @@ _SETTLED = 0.1  # A step, in those, after which the next would be about its squa
 _LONGEST = 2.0  # Of a step, in prior sds.
 _LEAST_CURVATURE = 0.25  # The prior's is one.
 _DEFENSIVE, _WIDER = 8, 2.0  # One pair of draws in so many is from Student's t, at that scale.
+LATTICE_REACH = 6.0  # In prior sds.
 _FURTHEST = 30.0  # In prior sds. The prior's density is zero there, and the model may be undefined.
 
 
@@ -109,9 +110,8 @@ def standard_draws(levels: Tensor) -> tuple[Tensor, Tensor]:
     wide, draws = math.ceil(pairs / _DEFENSIVE), torch.special.ndtri(levels[..., :size])
     draws[..., :wide, :] *= _WIDER * (-levels[..., :wide, size:].log()).rsqrt()
     power, share = draws.square().sum(-1), wide / pairs
-    heavy = (
-        math.lgamma(1 + size / 2) - size * math.log(_WIDER) - (1 + size / 2) * (power / 2 / _WIDER**2).log1p()
-    )
+    heavy = math.lgamma(1 + size / 2) - size * math.log(_WIDER)
+    heavy = heavy - (1 + size / 2) * (power / 2 / _WIDER**2).log1p()
     densities = torch.logaddexp(math.log(1 - share) - power / 2, math.log(share) + heavy)
     return torch.cat([draws, -draws], -2), torch.cat([densities, densities], -1)
 
@@ -137,6 +137,17 @@ class Draws(NamedTuple):
         plain, normal = (log_mean(one.unflatten(1, (replicates, -1))) for one in self[1:])
         change = -normal.expm1() * (peaks.value[:, None] - plain).exp()
         return torch.where(change.abs() < 1 / 2, plain + change.log1p(), plain)
+
+
+def on_lattice(log_joint: Integrand, shifts: Tensor, spacing: float) -> tuple[Tensor, Tensor]:
+    """For one effect: z `(R, replicates × N, 1)` and log weights, from `shifts` `(R, replicates)` in (0, 1).
+
+    The trapezoid rule at a random shift is unbiased, and needs no peak.
+    """
+    count = math.ceil(2 * LATTICE_REACH / spacing)
+    z = (spacing * (shifts[..., None] + torch.arange(count, device=shifts.device) - count / 2)).flatten(1)[..., None]
+    values = log_joint(torch.arange(len(z), device=z.device), z)
+    return z, values + math.log(count * spacing / math.sqrt(math.tau))
 
 
 def _by_filter(model: Model, z: Tensor) -> Tensor:

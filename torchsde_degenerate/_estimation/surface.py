@@ -358,7 +358,7 @@ class Surface:
             observers = [History(model.chain.grid.shown, shape, model.dynamics.like), Energy()]
         steps = None if is_kept else model.evidence.nodes[-1]
         try:
-            run = checked_run(model, given, proposal, count, generator, observers, steps, is_tallied=False)
+            run = checked_run(model, given, proposal, count, generator, observers, steps, is_hot=True)
             return run, observers
         except Incomplete:
             self._replace(part, part.widened(given, replicates * count))

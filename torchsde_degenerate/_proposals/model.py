@@ -15,7 +15,6 @@ from torch import Tensor
 from .._base.calculus import zeroed
 from .._base.errors import FINER, TooCoarse
 from .._base.linalg import by_row
-from .._base.random import CommonGenerator
 from .._conditions.evidence import Evidence, Given
 from .._conditions.study import code_owners
 from .._guides.forecast import ForecastGuide
@@ -202,11 +201,11 @@ class Model:
         observers: Sequence[Observer] = (),
         steps: int | None = None,
         resample_below: float = RESAMPLE_BELOW,
+        is_hot: bool = False,
     ) -> Particles:
-        """`count` particles for each group, through the first `steps` steps or all."""
+        """`count` particles for each group, through the first `steps` steps or all. See `System` for the rest."""
         first, below = unborn(proposal.groups, count, proposal.y.device), resample_below * self.resamples
         span = range(START, self.dynamics.K if steps is None else steps)
-        is_hot = isinstance(generator, CommonGenerator)  # Such a run is one of many.
         return System(self.chain, condition, proposal, span, first, generator, observers, below, is_hot).run()
 
     def prepared(self, y: Tensor, shares: Shares | None = None) -> tuple[Given, ControlledProposal]:

@@ -58,18 +58,18 @@ def checked_run(
     steps: int | None = None,
     resample_below: float = RESAMPLE_BELOW,
     audits: bool = True,
-    is_tallied: bool = True,
+    is_hot: bool = False,
 ) -> Run:
     """As `Model.draw`, within `completely`. If it `audits` the landings, it may raise `Incomplete`.
 
-    A caller that judges the error by independent runs needs no genealogy, and so no tally.
+    One that `is_hot` is one of many, whose spread shows their error. It keeps no genealogy, and has no tally.
     """
     families, bottleneck = Families(), Bottleneck()
     can_raise = not model.dynamics.is_compiled or model.dynamics.code.can_fail or model.chain.change
     blown = proposal.y.new_zeros(proposal.groups, dtype=torch.long)
     faults = Faults(model.chain.move if can_raise else None, blown)
-    observers = [*observers, *[families, bottleneck] * is_tallied, faults]
-    particles = model.draw(given, proposal, count, generator, observers, steps, resample_below)
+    observers = [*observers, *[families, bottleneck] * (not is_hot), faults]
+    particles = model.draw(given, proposal, count, generator, observers, steps, resample_below, is_hot)
     if audits and given.audit.needed:
         raise Incomplete(given)
     return Run(particles, families, bottleneck, faults)

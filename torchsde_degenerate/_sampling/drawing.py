@@ -31,10 +31,8 @@ from .._smc.step import EVERY_TIME, RESAMPLE_BELOW, System
 from .._smc.tally import Tally
 
 StepCallback = Callable[[int, Tensor], Any]
-_TOLERATED_SHARE, _TOLERATED = (
-    1e-3,
-    2,
-)  # Of the paths, on which the SDE may raise an error with only a warning.
+# Of the paths, on which the SDE may raise an error with only a warning.
+_TOLERATED_SHARE, _TOLERATED = 1e-3, 2
 
 
 class Picks(NamedTuple):

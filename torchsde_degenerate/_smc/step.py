@@ -42,7 +42,7 @@ class System:
     generator: torch.Generator | None
     observers: Sequence[Observer] = ()
     resample_below: float = RESAMPLE_BELOW
-    is_hot: bool = False  # As for a `Scan`.
+    is_hot: bool = False  # Whether it is one of many, as for a `Scan`.
 
     @property
     def groups(self) -> int:
