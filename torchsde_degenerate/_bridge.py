@@ -338,10 +338,8 @@ class Bridge:
 
     def to(self, *args: Any, **kwargs: Any) -> Bridge:
         """As `nn.Module.to`, in place and with the SDE. Half precision is for the network's layers only."""
-        self._model, self._parts = (
-            saved.moved(self._model, self._model.dynamics.like.to(*args, **kwargs)),
-            None,
-        )
+        self._model = saved.moved(self._model, self._model.dynamics.like.to(*args, **kwargs))
+        self._parts = None
         self._on_euler, self._carried = None, {}
         return self
 

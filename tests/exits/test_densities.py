@@ -261,7 +261,8 @@ def test_code_that_cannot_be_traced():
 def test_a_fast_filter_before_the_decision_is_not_taken_for_a_lapse(lapse):
     """The filter delays the drift by its time constant, which moves the bound by as much drift."""
     model = SDE(
-        lambda t, x: torch.stack([x[:, 1], (1.5 - x[:, 1]) / 0.004], 1), lambda t, x: x.new_tensor([1, 0]) + 0 * x
+        lambda t, x: torch.stack([x[:, 1], (1.5 - x[:, 1]) / 0.004], 1),
+        lambda t, x: x.new_tensor([1, 0]) + 0 * x,
     )
     t = np.array([0.3, 1, 2.5])
     expected = np.log((1 - lapse) * np.exp(wald(t, 1.5, 1 + 1.5 * 0.004)[0]) + lapse / 3)

@@ -39,14 +39,12 @@ class Node:
     __slots__ = "graph", "op", "args", "value", "kind", "lanes"
 
     def __init__(self, graph: Graph, op: str, args: tuple[Node, ...], value: Any, kind: int, lanes: int):
-        self.graph, self.op, self.args, self.value, self.kind, self.lanes = (
-            graph,
-            op,
-            args,
-            value,
-            kind,
-            lanes,
-        )
+        self.graph = graph
+        self.op = op
+        self.args = args
+        self.value = value
+        self.kind = kind
+        self.lanes = lanes
 
     def apply(self, op: str, *others: Any) -> Node:
         return self.graph.node(op, self, *others)

@@ -106,10 +106,8 @@ def for_lanes(
     own = program(listing, tuple(map(port_of, tables)), tuple([record_port(one) for one in results]))
     records: list[np.ndarray] = [np.empty((1, lanes, one.size), record_dtype(one)) for one in results]
     stage = Stage(own, [*tables, *records], lanes, 0)
-    schedule, at_once = (
-        np.array([stage.address, 0, 0], np.int64),
-        128 * (1 + WORK // (128 * len(own.code) + 1)),
-    )
+    schedule = np.array([stage.address, 0, 0], np.int64)
+    at_once = 128 * (1 + WORK // (128 * len(own.code) + 1))
     for first in range(0, lanes, at_once):
         launch(schedule, range(1), [stage], range(first, min(lanes, first + at_once)), threads())
     return [

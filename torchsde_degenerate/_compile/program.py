@@ -168,10 +168,8 @@ class Stage:
                 source[0], places=self._held_address(source[1].astype(np.int64)[_runs(lanes, lanes)])
             )
         is_table = isinstance(source, LaneTable)
-        values, dtype = (
-            source.values if is_table else source,
-            np.float32 if port.kind == "record32" else float,
-        )
+        values = source.values if is_table else source
+        dtype = np.float32 if port.kind == "record32" else float
         rows, groups, size = values.shape
         is_sound = values.dtype == dtype and values.flags.c_contiguous and size == port.size and groups > 0
         if not is_sound or rows != 1 and rows <= last_row or not is_table and groups != lanes:

@@ -328,10 +328,8 @@ class _Runner:
             inputs += [Port("slot", one.size) for one in slot.specs]
             sources += slot.rows
         for name, structure in zip(*own.structure[1:]):
-            name, own_specs = (
-                kernel.names.get(name, name),
-                tuple(next(specs) for _ in range(_count(structure))),
-            )
+            name = kernel.names.get(name, name)
+            own_specs = tuple(next(specs) for _ in range(_count(structure)))
             if name in kernel.records:
                 results.append(record_port(Spec.of(kernel.records[name], 2)))
                 sources.append(self._record(name, own_specs[0]))

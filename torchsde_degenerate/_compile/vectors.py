@@ -77,7 +77,9 @@ class Vector:
         return self.writer.emit(f"{how} {self} to {kind}", kind)
 
     def intrinsic(self, name: str, *others: Vector) -> Vector:
-        return self.writer.call(f"llvm.{name}.v{WIDTH}f{64 if self.kind == REAL else 32}", self.kind, self, *others)
+        return self.writer.call(
+            f"llvm.{name}.v{WIDTH}f{64 if self.kind == REAL else 32}", self.kind, self, *others
+        )
 
     def where(self, yes: Any, no: Any) -> Vector:
         like = next((one for one in (yes, no) if isinstance(one, Vector)), Vector(self.writer, "", REAL))
@@ -241,7 +243,7 @@ def uniform(bits: Vector) -> Vector:
 
 
 def normal(bits: Vector) -> Vector:
-    """Box and Muller's, in float32. It takes 31 bits for the radius, which reaches 6.6, and 32 for the angle."""
+    """Box and Muller's in float32, with 31 bits for the radius, which reaches 6.6, and 32 for the angle."""
     level, turn = (one.cast("trunc", _INT).cast("sitofp", _FLOAT) for one in (bits >> 33, bits))
     # As in `log`, the level is a power of two times a mantissa in [√½, √2).
     least = int(np.float32(math.sqrt(0.5)).view(np.int32))

@@ -55,7 +55,9 @@ def _nodes(context: Context, covariates: Sequence[str]) -> int:
     return context.places.shape[1] if covariates and context.places is not None else 1
 
 
-def outer_limits(value: Callable[..., Tensor], x: Tensor, context: Context, covariates: Sequence[str]) -> Tensor:
+def outer_limits(
+    value: Callable[..., Tensor], x: Tensor, context: Context, covariates: Sequence[str]
+) -> Tensor:
     """`(nodes, subjects, k, ...)`: what G's `value` settles on along rays through the states `x`, or NaN."""
     nodes = _nodes(context, covariates)
     rays, places = x[:: 1 + len(x) // _RAYS] - x.mean(0), torch.arange(nodes, device=x.device)

@@ -101,10 +101,8 @@ class Exact(Gaussian):
     def _explain(self, k: int, x: Tensor, landed: Tensor) -> None:
         """Some paths that should be on y are not. Refuse, unless that is rare."""
         row = cast(int, self.row(k))
-        off, solved = (
-            row_of(self.potential, row).is_off(x).unflatten(0, (self.y.shape[1], -1)),
-            self._solved[row],
-        )
+        off = row_of(self.potential, row).is_off(x).unflatten(0, (self.y.shape[1], -1))
+        solved = self._solved[row]
         time = float(self.observation.dynamics.ts[k + 1])
         if k + 1 in self._too_soon and (off & ~solved).any(2).all(1).any():
             raise TooCoarse(

@@ -96,11 +96,9 @@ class Observation:
         self.likelihood, self.tilt, self.context = likelihood, tilt, context or Context()
         self.covariates = keywords(observe, self.context.by_datum)
         self.noise_std: Any = 0.0 if noise_std is None else noise_std
-        self.eps, self.is_precise, self._safe = (
-            torch.finfo(dynamics.like.dtype).eps,
-            False,
-            dynamics.parted(pool.states[:1])[0],
-        )
+        self.eps = torch.finfo(dynamics.like.dtype).eps
+        self.is_precise = False
+        self._safe = dynamics.parted(pool.states[:1])[0]
         self.dtype = guarded(self._plain, dynamics.parted(pool.states)[0], self._safe)[0].dtype
         self.pool = self._defined(pool)
         x, usual = self.pool

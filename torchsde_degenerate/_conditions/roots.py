@@ -261,17 +261,13 @@ class Solver:
         result = RootSearch.at(a)
         if self.line is not None:
             tables = fixed({"line": self.line(rows), "limits": self.limits.select(rows)})
-            kernel, state = (
-                Kernel(_improved, [0], tables, repeats=MOST_ITERATIONS),
-                State(len(a), a.device, search=result),
-            )
+            kernel = Kernel(_improved, [0], tables, repeats=MOST_ITERATIONS)
+            state = State(len(a), a.device, search=result)
             return Scan([kernel], state, [0], is_hot=True).run()["search"]
         # In torch, the searches that have ended are dropped.
-        rows, todo, result = (
-            by_row(rows, a),
-            torch.arange(len(a), device=a.device),
-            RootSearch(*(one.clone() for one in result)),
-        )
+        rows = by_row(rows, a)
+        todo = torch.arange(len(a), device=a.device)
+        result = RootSearch(*(one.clone() for one in result))
         todo = todo[self.miss(rows, a).isfinite().all(1)] if self.is_sparse else todo
         for _ in range(MOST_ITERATIONS):
             if not len(todo):

@@ -171,10 +171,8 @@ def _judged(
 ) -> dict[str, Tensor]:
     """At the `end` of a panel, which holds its time and whether it is the last."""
     zero = torch.zeros_like(x[:, 0])
-    total, at = (
-        zero if log_potential is None else log_potential,
-        zero + math.inf if reached_at is None else reached_at,
-    )
+    total = zero if log_potential is None else log_potential
+    at = zero + math.inf if reached_at is None else reached_at
     if reach is not None:
         level = reach(x)
         at = torch.where(level > 0, torch.minimum(at, end[:, 0]), at)
@@ -402,10 +400,8 @@ def check_off_barrier(route: Route, observation: Observation, y: Tensor) -> None
     if route.reach or not route.stay or not route.stay.is_watched or not observation.may_be_exact:
         return
     noise = observation.noise(len(route.chain.grid.nodes))[-1]
-    is_exact, x = (
-        (noise == 0) & observation.is_affine & ~observation.is_scored & ~y.isnan(),
-        observation.pool.states,
-    )
+    is_exact = (noise == 0) & observation.is_affine & ~observation.is_scored & ~y.isnan()
+    x = observation.pool.states
     landed = x + (y - observation.g)[:, is_exact] @ torch.linalg.pinv(observation.slope[is_exact]).T
     if is_exact.any() and (route.stay(landed).abs() < _ON_BARRIER * route.stay(x).abs().median()).all():
         raise ValueError(

@@ -146,8 +146,8 @@ def read_per_subject(value: Any, labels: Labels, name: str) -> Tensor:
         rows.append(row := as_data(part, f"{name} of subject {label}").squeeze())
         if row.shape != rows[0].shape:
             raise ValueError(
-                f"{name} of subject {label} has shape {tuple(row.shape)}, but that of subject {labels[0]} has "
-                f"{tuple(rows[0].shape)}."
+                f"{name} of subject {label} has shape {tuple(row.shape)}, but that of subject {labels[0]} "
+                f"has {tuple(rows[0].shape)}."
             )
     table = torch.stack(rows)
     for row, *_ in (~table.isfinite()).nonzero()[:1].tolist():

@@ -33,10 +33,8 @@ class BatchSmoother(ScoringSmoother):
     def log_likelihood(self, belief: Belief, rounds: int) -> Tensor:
         """`(groups,)`, after that many linearisations. It is −∞ where the model is undefined."""
         # Matching a potential's moments is the dearest part, so until the last round its factor is kept.
-        gaussians, self.gaussians = (
-            self.gaussians,
-            [own or one for own, one in zip(self.gaussians, self.factors)],
-        )
+        gaussians = self.gaussians
+        self.gaussians = [own or one for own, one in zip(self.gaussians, self.factors)]
         for _ in range(rounds - 1):
             belief = kept(self.solved(belief)[0], belief)
         self.gaussians = gaussians

@@ -42,11 +42,9 @@ class Matrix(NamedTuple):
         return correlation_matrix(theta[..., self.places], self.pairs, self.pairs[-1].row + 1)
 
     def _placed(self, theta: Tensor, matrix: Tensor) -> Tensor:
-        theta, rows, columns = (
-            theta.clone(),
-            [one.row for one in self.pairs],
-            [one.column for one in self.pairs],
-        )
+        theta = theta.clone()
+        rows = [one.row for one in self.pairs]
+        columns = [one.column for one in self.pairs]
         theta[..., self.places] = matrix[..., rows, columns]
         return theta
 

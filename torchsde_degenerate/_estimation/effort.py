@@ -87,7 +87,9 @@ def log_likelihood(objective: Objective, theta: Tensor, allowed: float | None = 
         wanted = total * (min(1.15 * excess, _MOST_GROWTH) - 1 if is_sound else 4) / gain
         count = math.ceil(min(max(wanted, total / 4, 2), max(most - total, total), 4 * _MOST_PATHS))
         if is_sound and gain == 1:  # Each replicate pools its runs.
-            runs = torch.logaddexp(runs + math.log(total), drawn() + math.log(count)) - math.log(total + count)
+            runs = torch.logaddexp(runs + math.log(total), drawn() + math.log(count)) - math.log(
+                total + count
+            )
         else:
             count, total = count + total, 0
             runs = drawn()

@@ -63,10 +63,8 @@ def on_fine_steps(
         return found
     rungs, model = [_measured(found)], objective.surface.model
     with model.running():
-        fastest, has_jumps = (
-            fastest_rate(model, model.data),
-            model.dynamics.jumps_in(objective.unknowns.parameters),
-        )
+        fastest = fastest_rate(model, model.data)
+        has_jumps = model.dynamics.jumps_in(objective.unknowns.parameters)
     for _ in range(_MOST_HALVINGS):
         coarse, optimum, grid = found, found.optimum, objective.grid
         assert optimum is not None

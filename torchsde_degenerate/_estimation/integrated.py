@@ -149,7 +149,9 @@ class IntegratedSurface(Surface):
         with self.running():
             for part in self.subsets:
                 if self._spacing is None:
-                    peaks = self._climbed(thetas, self._peaks and self._peaks.select(part.rows), _SETTLING, part)
+                    peaks = self._climbed(
+                        thetas, self._peaks and self._peaks.select(part.rows), _SETTLING, part
+                    )
                     z, log_weights, _ = self._drawn(thetas, peaks, count // 2, 1, generator, False, part)
                 else:
                     z, log_weights = self._summed(part, thetas, count // 2, 1, generator, False)
@@ -164,7 +166,9 @@ class IntegratedSurface(Surface):
         if self._needs_paths:
             return super()._approximate(thetas, is_cold)
         if self._spacing is not None:
-            return self.simulate(thetas, math.ceil(4 * LATTICE_REACH / self._spacing), 1, 0, Coupling.NOISE).sum((1, 2))
+            return self.simulate(
+                thetas, math.ceil(4 * LATTICE_REACH / self._spacing), 1, 0, Coupling.NOISE
+            ).sum((1, 2))
         start = None if is_cold else self._peaks
 
         def work(thetas: Tensor) -> Tensor:
@@ -230,7 +234,13 @@ class IntegratedSurface(Surface):
         )
 
     def _summed(
-        self, part: Subset, thetas: Tensor, pairs: int, replicates: int, source: torch.Generator, is_common: bool
+        self,
+        part: Subset,
+        thetas: Tensor,
+        pairs: int,
+        replicates: int,
+        source: torch.Generator,
+        is_common: bool,
     ) -> tuple[Tensor, Tensor]:
         """On a lattice with at least that many pairs of points."""
         assert self._spacing is not None

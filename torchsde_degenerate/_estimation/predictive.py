@@ -20,10 +20,8 @@ def posterior_paths(
     earlier: Importance, num: int, generator: torch.Generator | None, is_batch: bool
 ) -> Samples:
     """By importance sampling afresh from the proposal that `earlier` arrived at, with one path for each θ."""
-    objective, own = (
-        copy.copy(earlier.weigher.objective),
-        make_generator(draw_seed(generator), torch.device("cpu")),
-    )
+    objective = copy.copy(earlier.weigher.objective)
+    own = make_generator(draw_seed(generator), torch.device("cpu"))
     objective.keeps_paths, objective.generator = True, own
     objective.surface = objective.adapted(objective.theta)
     weigher = Weigher(objective, earlier.weigher.peaks)
@@ -37,10 +35,8 @@ def posterior_paths(
     def redraw(u: Tensor, weighed: Weighed) -> Tensor:
         pieces, order = [], weighed.samplers.argsort(stable=True).argsort()
         for index in weighed.samplers.unique().tolist():
-            sampler, thetas = (
-                weigher.samplers[index],
-                weigher.objective.coordinates.theta(u[weighed.samplers == index]),
-            )
+            sampler = weigher.samplers[index]
+            thetas = weigher.objective.coordinates.theta(u[weighed.samplers == index])
             values, xs, energy = sampler.surface.paths(thetas, REPLICATES * sampler.paths, draw_seed(own))
             pieces.append((values.sum(1), xs.transpose(0, 1), energy))
         values, *paths = (torch.cat(parts)[order] for parts in zip(*pieces))

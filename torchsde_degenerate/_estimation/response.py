@@ -79,10 +79,8 @@ def response(batches: list[Batch], coarser: list[Batch], centre: Tensor, frame: 
     size, inverse = (len(centre) + 1) * (len(centre) + 2) // 2, frame.inverse()
     levels = [batches, coarser] if sum(len(one.u) for one in coarser) >= 2 * size else [batches]
     every = [one for level in levels for one in level]
-    z, values = (
-        (torch.cat([one.u for one in every]) - centre) @ inverse,
-        torch.cat([one.values for one in every]),
-    )
+    z = (torch.cat([one.u for one in every]) - centre) @ inverse
+    values = torch.cat([one.values for one in every])
     terms = torch.block_diag(
         *_quadratic_terms(z).split([sum(len(one.u) for one in level) for level in levels])
     )

@@ -335,11 +335,9 @@ def _flat(values: dict[str, Tensor]) -> Tensor:
 
 def _wald(values: Tensor, margins: Tensor, low: Tensor, high: Tensor) -> Tensor:
     """Symmetric in the log of the distance from a bound, or in the log odds between two."""
-    below, above, moves = (
-        (values - low)[:, None],
-        (high - values)[:, None],
-        margins.outer(values.new_tensor([-1, 1])),
-    )
+    below = (values - low)[:, None]
+    above = (high - values)[:, None]
+    moves = margins.outer(values.new_tensor([-1, 1]))
     odds = (moves * (1 / below + 1 / above)).exp()
     ends = torch.where(below.isfinite(), low[:, None] + below * odds, high[:, None] - above / odds)
     between = low[:, None] + (below + above) / (1 + above / (below * odds))

@@ -49,11 +49,9 @@ def fine_scan(
     frequency, on which a peak as narrow as this one could stand anywhere. The scan is then even in θ, at
     about the peak's width half way down to that floor.
     """
-    u, coordinates, step = (
-        peak.u,
-        objective.coordinates,
-        abs(float(peak.information[0, i, i]) + FLAT) ** -0.5 / 4,
-    )
+    u = peak.u
+    coordinates = objective.coordinates
+    step = abs(float(peak.information[0, i, i]) + FLAT) ** -0.5 / 4
     priors = objective.log_prior(along(u, i, torch.cat([u[i] + step * u.new_tensor([-1, 0, 1]), rungs])))
     curvature = abs(float((peak.information[0, i, i] + priors[:3].diff(n=2) / step**2).nan_to_num(0, 0, 0)))
     values = values - priors[3:]

@@ -76,10 +76,8 @@ class Surface:
             problem = replace(problem, ts=unknowns.problem.ts)
         elif unknowns.has_independent_intervals:
             problem = side_by_side(problem, unknowns.y)
-        self.unknowns, self.model = (
-            unknowns,
-            replace(set_up(problem, like, unknowns.inspected), shares=Shares()),
-        )
+        self.unknowns = unknowns
+        self.model = replace(set_up(problem, like, unknowns.inspected), shares=Shares())
         self.centre = centre
         self.error: Exception | None = None
         self.fault: Exception | None = None
@@ -285,10 +283,8 @@ class Surface:
         with self.running():
             for part in self.subsets:
                 run = self._draw(part, thetas, self._guide(part, thetas), count, 1, generator)[0]
-                context, z = (
-                    self._at(part, thetas).chain.context,
-                    self.model.dynamics.parted(run.particles.x)[1],
-                )
+                context = self._at(part, thetas).chain.context
+                z = self.model.dynamics.parted(run.particles.x)[1]
                 shares = normalised(run.log_weights).view(len(thetas), -1, count) / len(thetas)
                 for mean, values in zip(means, context.effect_tables().values(z, None)):
                     mean[:, part.rows] = subject_moments(shares, values).to(mean)

@@ -289,10 +289,8 @@ def _survived(
 
 def _twist(panel: Panel, guide: ExitGuide, exit: Grouped, x: Tensor) -> dict[str, Tensor]:
     marks, (_, C, forecast), here = own(exit, x), guide.forecast(x), panel.planes(x, panel.end)
-    ends, steps = (
-        panel.planes(x, panel.last).moved(forecast - x),
-        panel.noise_across(x, panel.end, here).square(),
-    )
+    ends = panel.planes(x, panel.last).moved(forecast - x)
+    steps = panel.noise_across(x, panel.end, here).square()
     misses = ends.gaps.square() / (2 * ((ends.slopes @ C) * ends.slopes).sum(2))
     distances = torch.where(steps > 0, here.gaps / here.slopes.square().sum(2).sqrt(), 1)
     bridges = steps * (own(panel.left, x) / own(panel.length, x) - 1)

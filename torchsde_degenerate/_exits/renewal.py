@@ -163,10 +163,8 @@ def _solve(growths: Tensor, variances: Tensor, bounds: Tensor, sides: Tensor) ->
     kernel *= pulls.mul_(noises[..., None, None]).sub_(speeds[..., None, None])
     gaussians = (-bounds.square() / (2 * variances)).exp()
     ratios = (bounds / variances * noises - speeds) / variances.sqrt()
-    matrices, sources = (
-        kernel.view(len(kernel), count * ways, -1),
-        (gaussians * ratios).view(len(kernel), -1, 1),
-    )
+    matrices = kernel.view(len(kernel), count * ways, -1)
+    sources = (gaussians * ratios).view(len(kernel), -1, 1)
     fluxes = torch.linalg.solve_triangular(matrices, sources, upper=False, unitriangular=True).view_as(bounds)
 
     ratios = torch.where(gaussians > _LEAST, fluxes / gaussians, ratios)

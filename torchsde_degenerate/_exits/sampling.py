@@ -62,10 +62,8 @@ def _drawn(
     first, own = pilot(process, nodes, (), found.halvings, generator, shown), nodes.places[0, :, 0]
     paths = TrialPaths(process, nodes, (), found.halvings, first.reference, shown)
     shares = torch.zeros_like(first.sds).index_add(0, own, found.shares)
-    wanted, pools = (
-        (num * shares).maximum(_LEAST_SIZE * shares.clamp_max(1)),
-        [list[tuple[Tensor, Tensor]]() for _ in shares],
-    )
+    wanted = (num * shares).maximum(_LEAST_SIZE * shares.clamp_max(1))
+    pools = [list[tuple[Tensor, Tensor]]() for _ in shares]
     groups, sizes = torch.zeros_like(shares).long(), torch.zeros_like(shares)
     more = (wanted * (1 + first.sds.square()).clamp_max(_MOST_GROWTH) / _GROUP).ceil().long().clamp_min(1)
     for _ in range(_ROUNDS):

@@ -77,7 +77,9 @@ def first_halvings(process: Process, trials: Tensor) -> int:
     """Those of `wander` whose longest step is stable at the start of those trials."""
     context, longest = process.within(trials), 2 * process.span / _PANELS
     x = process.chain.start.within(context).draw(len(trials), make_generator(0, process.clock.device))
-    excess = stiffness(process.panels(context, process.ts.new_tensor([[0], [longest]]), None), x.double()[None])
+    excess = stiffness(
+        process.panels(context, process.ts.new_tensor([[0], [longest]]), None), x.double()[None]
+    )
     return min(math.ceil(math.log2(max(excess, 1))), _MOST_HALVINGS)
 
 

@@ -93,10 +93,8 @@ def _check_crossings(process: Process, trials: Tensor, fates: Fates) -> None:
 
         low, width, parts = torch.zeros_like(x[:, :1]), 64.0, torch.linspace(0, 1, 65, device=x.device).to(x)
         for _ in range(4):
-            low, width = (
-                low + width * parts[(gaps(low + width * parts) <= 0).byte().argmax(1, True) - 1],
-                width / 64,
-            )
+            low = low + width * parts[(gaps(low + width * parts) <= 0).byte().argmax(1, True) - 1]
+            width = width / 64
         far, near, past = gaps(low * (1 + _NEAR * x.new_tensor([-2, -1, 1]))).unbind(1)
         is_met = (near > 0) & (past <= 0)
         bends = torch.maximum((far / near - 2).abs(), (past / near + 1).abs())[is_met]

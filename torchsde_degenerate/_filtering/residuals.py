@@ -21,10 +21,8 @@ def quantile_residuals(
     those is exactly uniform, however few the draws.
     """
     count = draws.shape[1]
-    below, tied = (
-        (draws < y - tolerance).sum(1, keepdim=True),
-        ((draws - y).abs() <= tolerance).sum(1, keepdim=True),
-    )
+    below = (draws < y - tolerance).sum(1, keepdim=True)
+    tied = ((draws - y).abs() <= tolerance).sum(1, keepdim=True)
     place = (below + uniform(y.shape, y, generator) * (tied + 1)) / (count + 1)
     if (noise > 0).any():  # Gaussian noise can be integrated out.
         place = torch.where(noise > 0, ndtr((y - g) / noise).mean(1, keepdim=True), place)

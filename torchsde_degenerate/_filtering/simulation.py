@@ -63,10 +63,8 @@ class Forecast:
                     f"{shares:.0%} of the SDE's own paths blow up, or leave the domain of observe or "
                     f"likelihood, before {self.evidence.datum_from(self.evidence.nodes[place], int(group))}."
                 )
-            rows, (group, lost) = (
-                torch.arange(len(y), device=y.device).view_as(is_sound),
-                (~is_sound).nonzero().T,
-            )
+            rows = torch.arange(len(y), device=y.device).view_as(is_sound)
+            group, lost = (~is_sound).nonzero().T
             rows[group, lost] = rows[group, choose(is_sound[group].double(), self.generator)]
             self.x, g, y = (one[rows.flatten()] for one in (self.x, g, y))
         return g.unflatten(0, (self.groups, -1)), y.unflatten(0, (self.groups, -1))

@@ -121,10 +121,8 @@ class Sweep(Observer):
 
     def _predictions(self, place: int) -> tuple[Tensor, ...]:
         observation, y = self.model.evidence.observed, self.model.data[:, place, None]
-        (g, draws), noise = (
-            self._forecast.measured(place),
-            observation.noise_at(y.new_tensor([place]).long())[0, :, None],
-        )
+        g, draws = self._forecast.measured(place)
+        noise = observation.noise_at(y.new_tensor([place]).long())[0, :, None]
         tolerance = torch.zeros_like(y)
         if observation.has_noise_std:
             tolerance = torch.where(noise == 0, _ROUNDINGS * observation.rounding(y), 0)

@@ -191,10 +191,8 @@ class ForecastGuide:
     def _shared_gains(self) -> Gain:
         """Those of all steps, a block at a time."""
         dynamics, tables, blocks = self.observation.dynamics, self.tables, []
-        x, size = (
-            self.observation.pool.states[:1].clone(),
-            1 + CACHE_VALUES // (len(self.columns) * dynamics.d),
-        )
+        x = self.observation.pool.states[:1].clone()
+        size = 1 + CACHE_VALUES // (len(self.columns) * dynamics.d)
         for steps in torch.arange(dynamics.K, device=x.device).split(size):
             Fs = [self.chain.at(k, x)[1].left(self._carry(k)[None]) for k in steps.tolist()]
             F = torch.cat(Fs) * dynamics.clock.diff()[steps, None, None].sqrt()

@@ -30,10 +30,8 @@ class SigmaPoints:
         mean, covariance = belief
         least = torch.add(floor, mean.abs(), alpha=100 * eps).square()
         padded = covariance + torch.diag_embed(least)
-        root, diagonal = (
-            cholesky(padded),
-            torch.diag_embed((covariance.diagonal(0, -2, -1).clamp_min(0) + least).sqrt()),
-        )
+        root = cholesky(padded)
+        diagonal = torch.diag_embed((covariance.diagonal(0, -2, -1).clamp_min(0) + least).sqrt())
         self.root = torch.where(root.isnan().any((-2, -1), True), diagonal, root)
         centre, offsets = mean.unsqueeze(-2), RADIUS * self.root.mT
         self.points = torch.cat([centre, centre + offsets, centre - offsets], -2)

@@ -180,10 +180,8 @@ class SeriesGuide:
             factors = [
                 one and own and Factor(*merged(one, own)) for one, own in zip(self.factors, other.factors)
             ]
-        twists, is_additive = (
-            Twists(*merged(self.twists, other.twists)),
-            self.is_additive and other.is_additive,
-        )
+        twists = Twists(*merged(self.twists, other.twists))
+        is_additive = self.is_additive and other.is_additive
         return replace(self, is_additive=is_additive, twists=twists, factors=factors)
 
     def select(self, rows: Tensor) -> SeriesGuide:
@@ -238,25 +236,19 @@ class SeriesGuide:
     def _following(self) -> tuple[Tensor, Tensor]:
         """For each steered step: the next grid point with a datum, and the time until then."""
         clock = self.dynamics.clock
-        nodes, steps = (
-            torch.tensor(self.nodes, device=clock.device),
-            torch.arange(self.steered, device=clock.device),
-        )
+        nodes = torch.tensor(self.nodes, device=clock.device)
+        steps = torch.arange(self.steered, device=clock.device)
         following = nodes[torch.searchsorted(nodes, steps, right=True)]
         return following, clock[following] - clock[steps]
 
     @cached_property
     def _bearings(self) -> _Bearings:
-        mean, variances, clock = (
-            self.twists.mean,
-            self.twists.covariance.diagonal(0, 2, 3),
-            self.dynamics.clock,
-        )
+        mean = self.twists.mean
+        variances = self.twists.covariance.diagonal(0, 2, 3)
+        clock = self.dynamics.clock
         (following, left), centre = self._following(), mean.mean(0)
-        unit, steps = (
-            (mean.var(0, correction=0) + variances.mean(0)).sqrt(),
-            torch.arange(len(left), device=left.device),
-        )
+        unit = (mean.var(0, correction=0) + variances.mean(0)).sqrt()
+        steps = torch.arange(len(left), device=left.device)
         share = left * len(self.nodes) / (clock[self.steered] - clock[0])  # Of the usual time between data.
         times = torch.stack(
             [0.6 * share.log() + 0.6, 3 * share.sqrt() - 2, 1 / (following - steps).to(share)], 1

@@ -229,10 +229,8 @@ class Ladder:
             rung = parts and Rung(parts, keep, self._generator).draw(count)
             if rung and (not self._is_poor(rung) or (last and self._is_adapted and rung.is_as_good_as(last))):
                 return rung
-        rung, self._is_adapted = (
-            Rung(adapt(own, own.data, earlier=self.parts), keep, self._generator).draw(count),
-            True,
-        )
+        rung = Rung(adapt(own, own.data, earlier=self.parts), keep, self._generator).draw(count)
+        self._is_adapted = True
         self.has_poor_guide = any(part.has_poor_guide for part in rung.parts)
         if self.improve is None or halvings <= self._steps.halvings or not self._is_poor(rung):
             return rung

@@ -42,8 +42,6 @@ def extrapolated(values: Tensor, standard_errors: Tensor, fastest: float = 4.0) 
         # Noise may hide the difference that the one before it predicts.
         predicted = torch.minimum(changes[0] / fastest, change + 2 * noise).maximum(changes[0] / _FLUKE)
         is_predicted = is_real[0] & (predicted > change - noise)
-        change, is_shown = (
-            torch.where(is_predicted, predicted.maximum(change), change),
-            is_shown | is_predicted,
-        )
+        change = torch.where(is_predicted, predicted.maximum(change), change)
+        is_shown = is_shown | is_predicted
     return Error(change / (rate - 1), noise / (rate - 1), rate, is_shown)

@@ -41,10 +41,8 @@ def has_moved(model: Model, before: list[Tensor] | None) -> bool:
     """Any move counts if the SDE reads the time or has breaks, since it may be that of a jump."""
     steps = model.chain.grid.steps
     with model.running():
-        now, share = (
-            settings(model),
-            _MOVED * (not (model.dynamics.reads_time or steps.breaks or steps.own_breaks)),
-        )
+        now = settings(model)
+        share = _MOVED * (not (model.dynamics.reads_time or steps.breaks or steps.own_breaks))
     if before is None or now is None:
         return False
     if [one.shape for one in before] != [one.shape for one in now]:

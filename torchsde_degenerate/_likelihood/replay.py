@@ -71,11 +71,9 @@ class Replay:
         for k, before in zip(
             [START, *self.steps], [self.states.new_zeros(self.states.shape[1], 0), *self.states]
         ):
-            transition, noise, total = (
-                chain.move(k, before),
-                self.noises.get(k),
-                before.new_zeros(len(before)),
-            )
+            transition = chain.move(k, before)
+            noise = self.noises.get(k)
+            total = before.new_zeros(len(before))
             if isinstance(transition, Start) and not transition.has_density:
                 noise = transition.draw_noise(len(before), generator)
             else:

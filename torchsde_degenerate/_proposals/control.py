@@ -227,10 +227,8 @@ def _featured(
     sigma: Sigma,
     reached_at: Tensor | None,
 ) -> dict[str, Any]:
-    transition, known = (
-        Transition(x, b, sigma, h),
-        {} if reached_at is None else {"was_reached": reached_at < math.inf},
-    )
+    transition = Transition(x, b, sigma, h)
+    known = {} if reached_at is None else {"was_reached": reached_at < math.inf}
     flag = known["was_reached"][:, None].to(x) if known else None
     guided, features = inputs(None if guide is None else guide.advise(transition, y), transition, y, flag)
     return {"guided": guided, "features": features, **known}

@@ -96,10 +96,8 @@ class Defence(NamedTuple):
         free, amplified, kicked, delayed = shares.unbind(1)
         terms = [(1 - row_sums(shares)).log().expand_as(self.log_ratio), free.log() + self.log_ratio]
         if self.on_waves is not None:
-            power, size = (
-                self.on_waves.square().sum((1, 2)),
-                self.on_waves.shape[1] * length.clamp_max(_WAVES),
-            )
+            power = self.on_waves.square().sum((1, 2))
+            size = self.on_waves.shape[1] * length.clamp_max(_WAVES)
             level = (amplified / len(_AMPLITUDES)).log()
             terms += [
                 level + 0.5 * (power * a**2 / (1 + a**2) - size * math.log1p(a**2)) for a in _AMPLITUDES
@@ -168,10 +166,8 @@ def _assigned(
         *[amplified / len(_AMPLITUDES)] * len(_AMPLITUDES),
         kicked,
     ]
-    component, zero = (
-        (levels[:, :1] > torch.cat(sizes, 1).cumsum(1)).sum(1).to(levels),
-        torch.zeros_like(levels[:, 0]),
-    )
+    component = (levels[:, :1] > torch.cat(sizes, 1).cumsum(1)).sum(1).to(levels)
+    zero = torch.zeros_like(levels[:, 0])
     when = (levels[:, 1] * torch.where(component == _KICKED, length.clamp_max(_KICKED_STEPS), length)).floor()
     if pushes is not None:
         pushes = pushes * levels.new_tensor([0, 0, *_AMPLITUDES, 0, 0])[component.long(), None, None]

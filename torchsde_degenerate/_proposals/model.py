@@ -203,7 +203,7 @@ class Model:
         resample_below: float = RESAMPLE_BELOW,
         is_hot: bool = False,
     ) -> Particles:
-        """`count` particles for each group, through the first `steps` steps or all. See `System` for the rest."""
+        """`count` particles for each group, through the first `steps` steps or all."""
         first, below = unborn(proposal.groups, count, proposal.y.device), resample_below * self.resamples
         span = range(START, self.dynamics.K if steps is None else steps)
         return System(self.chain, condition, proposal, span, first, generator, observers, below, is_hot).run()

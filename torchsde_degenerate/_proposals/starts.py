@@ -141,11 +141,9 @@ def fit_source(guess: Source, score: Score, generator: torch.Generator, holds_fa
 
     `holds_far` says that the score can be believed far outside the prior's bulk.
     """
-    start, groups, source = (
-        guess.start,
-        guess.groups,
-        replace(guess, score=score, level=guess.start.levelled()),
-    )
+    start = guess.start
+    groups = guess.groups
+    source = replace(guess, score=score, level=guess.start.levelled())
     num = max(16, min(_TRIAL, CALL_VALUES // start.d, max(_LEAST_TRIAL, _ALL_TRIALS // groups)))
     if start.has_density:
         num, source = min(num, _TRIAL // 2 * start.d), replace(source, widths=_WIDTHS if holds_far else ())

@@ -166,11 +166,9 @@ def _values(
     chain_on: Callable[[Grid], Chain], states: Tensor, rates: Tensor, ends: Tensor, times: Tensor
 ) -> Tensor:
     """`(times, subjects, columns)`: b, and σ along a fixed direction, at each of the increasing `times`."""
-    chain, x, rows = (
-        chain_on(_precise_grid(torch.cat([times, times[-1:] + ends.diff()]))),
-        states.flatten(0, 1),
-        [],
-    )
+    chain = chain_on(_precise_grid(torch.cat([times, times[-1:] + ends.diff()])))
+    x = states.flatten(0, 1)
+    rows = []
     moves = (times - ends[0]).to(x)[:, None, None] * rates
     direction = 1 + normal((1, chain.dynamics.d), x, torch.Generator().manual_seed(0)).abs()
     if x.shape[1] <= _COLUMNS:  # σ is small enough to be formed at many times at once.

@@ -194,10 +194,8 @@ class Chain:
 
         `xs` gets the state after each.
         """
-        steps, given = (
-            range(self.dynamics.K),
-            Random("normal", (self.dynamics.d,)) if noise is None else noise,
-        )
+        steps = range(self.dynamics.K)
+        given = Random("normal", (self.dynamics.d,)) if noise is None else noise
         draw = Kernel(_given, steps, {"given": given})
         arrive = Kernel(_arrived, steps) if xs is None else Kernel(_kept, steps, records={"kept": xs})
         return [*self.transitions(), draw, *self.moves(), arrive]
@@ -326,10 +324,8 @@ class Chain:
         if "events" not in self._shared:
             with torch.inference_mode(False):
                 events = self.grid.events[:-1].to(self.dynamics.like.device)
-                rows, tables = (
-                    torch.arange(events.shape[1], device=events.device),
-                    self.context.by_event.values(),
-                )
+                rows = torch.arange(events.shape[1], device=events.device)
+                tables = self.context.by_event.values()
                 self._shared["events"] = [
                     [turn >= 0, *(one[rows % len(one), turn.clamp_min(0)] for one in tables)]
                     for turn in events.unbind(2)
@@ -341,11 +337,9 @@ class Chain:
         if "stages" not in self._shared:
             grid, like = self.grid, self.dynamics.times
             with torch.inference_mode(False):
-                begin, end, durations = (
-                    grid.drift_clock[:-1],
-                    grid.drift_clock[1:],
-                    grid.drift_clock.diff(dim=0),
-                )
+                begin = grid.drift_clock[:-1]
+                end = grid.drift_clock[1:]
+                durations = grid.drift_clock.diff(dim=0)
                 times = stage_times(begin, end, like)
                 roots, hs = grid.noise_clock.diff(dim=0).sqrt(), grid.ts.diff()[:, None]
                 difference = torch.full_like(roots, self.dynamics.difference)

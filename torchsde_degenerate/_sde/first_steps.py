@@ -85,10 +85,8 @@ def with_breaks(steps: Steps, chain_on: Callable[[Grid], Chain], ts: Tensor, at:
 
     found = find(clocks.starts[0], clocks.rates[0], panels)
     if is_clock.any() and any(dynamics.may_jump):
-        slivers, (first, last) = (
-            clocks.slivers(find),
-            ts[[0, -1]].tolist(),
-        )
+        slivers = clocks.slivers(find)
+        first, last = ts[[0, -1]].tolist()
         found = [
             tuple(sorted(t for t in {*own, *more} if first < t < last)) for own, more in zip(found, slivers)
         ]

@@ -36,7 +36,10 @@ def jackknifed(runs: Tensor) -> Tensor:
     The log of a mean is biased, which adds up over many subjects, so the jackknife corrects for that.
     """
     each, replicates = runs.mT, runs.shape[1]
-    top, without = each.amax(2, True).nan_to_num(0, 0, 0), 1 - torch.eye(replicates, device=runs.device).to(runs)
+    top, without = (
+        each.amax(2, True).nan_to_num(0, 0, 0),
+        1 - torch.eye(replicates, device=runs.device).to(runs),
+    )
     scaled = (each - top).clamp_min(_UNDERFLOW).exp() * (each > -math.inf)
     whole, others = scaled.mean(2, True).log() + top, (scaled @ without / (replicates - 1)).log() + top
     bias = ((replicates - 1) * (others.mean(2, keepdim=True) - whole)).nan_to_num(0, 0, 0)

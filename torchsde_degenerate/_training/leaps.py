@@ -76,10 +76,8 @@ def _arrivals(
     model: Model, shares: Shares | None, count: int, steps: int, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
     """For paths that count: the noise `(N, steps, d)` back from their arrival, and their log weights."""
-    whole, kept = (
-        replace(model, resamples=False),
-        _Noises(model.dynamics.clock.new_empty(model.dynamics.K, count, model.dynamics.d)),
-    )
+    whole = replace(model, resamples=False)
+    kept = _Noises(model.dynamics.clock.new_empty(model.dynamics.K, count, model.dynamics.d))
     particles = checked_run(
         whole, *whole.prepared(model.data, shares), count, generator, [kept], audits=False
     ).particles

@@ -55,10 +55,8 @@ def with_other_modes(
     times = model.chain.grid.drift_clock.mean(1)[: len(guide.twists.mean)]
     known = [Belief(*guide.twists[:2]), *(references(earlier, times) if earlier else ())][: tries // 2]
     at_once = max(1, paths_within_budget(len(guide.twists.mean) * tries * n * (24 * n + 3 * tries)))
-    parts, levels = (
-        [guide] * _MOST_MODES,
-        guide.twists.mean.new_zeros(*guide.twists.mean.shape[:2], _MOST_MODES),
-    )
+    parts = [guide] * _MOST_MODES
+    levels = guide.twists.mean.new_zeros(*guide.twists.mean.shape[:2], _MOST_MODES)
     levels[..., 1:], most, is_new = -math.inf, 1, False
     for some in rows[~model.data[rows].isnan().flatten(1).all(1)].split(at_once):
         starts = [Belief(*(table[:, some] for table in one)) for one in known]

@@ -236,10 +236,8 @@ class Schedule:
             def steered(model: Model) -> Model:
                 return model if model.control.guide is None else model.steered(network=network)
 
-            self.parts, self.target = (
-                [part._replace(model=steered(part.model)) for part in parts],
-                "projected",
-            )
+            self.parts = [part._replace(model=steered(part.model)) for part in parts]
+            self.target = "projected"
             trainer.model = steered(guided[0])
             intervals.train(
                 trainer, [*map(steered, guided)], trainer.budget or _MOST_SERIES_STEPS, self.wanted
