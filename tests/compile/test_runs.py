@@ -7,6 +7,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 from torch import nn
 from torch.distributions import Poisson
 
@@ -15,7 +16,7 @@ from problems.generated import generate
 from problems.series import SERIES, with_unknowns
 from tests.helpers import SDE, bistable, fit, rng, whole
 from torchsde_degenerate._compile import kernels, scan
-from torchsde_degenerate._compile.scan import FLAG, Kernel, Scan
+from torchsde_degenerate._compile.scan import FLAG, Hook, Kernel, Random, Scan
 from torchsde_degenerate._compile.session import eagerly, session
 from torchsde_degenerate._compile.state import State
 
@@ -115,6 +116,30 @@ def test_all_lanes_stop_together_at_a_flag(lanes):
     with torch.no_grad(), session():
         Scan([kernel], State(lanes, limit.device, x=0 * limit, limit=limit), range(3000)).run()
     assert seen == [(one, one) for one in limit.unique().tolist()]
+
+
+def test_a_hook_rests_until_the_step_that_it_names():
+    seen, limit = [], torch.zeros(5).double()
+    hook = Hook(lambda k, state: seen.append((k, int(state["x"][0]))) or 2 * k, range(40))
+    with torch.no_grad(), session():
+        state = Scan(
+            [hook, Kernel(_counted, range(40))], State(5, limit.device, x=limit, limit=limit), range(40)
+        )
+        assert state.run()["x"].tolist() == [40] * 5
+    assert seen == [(k, k) for k in (0, 1, 2, 4, 8, 16, 32)]
+
+
+def test_the_machines_normals_are_independent_and_normal_into_their_tails():
+    draws = torch.empty(100, 20_000, 2, dtype=torch.float64)
+    kernel = Kernel(lambda w: {"kept": w}, range(100), {"w": Random("normal", (2,))}, records={"kept": draws})
+    with torch.no_grad(), session():
+        Scan([kernel], State(20_000, draws.device), range(100), rng()).run()
+    assert stats.kstest(draws.flatten(), "norm").pvalue > 0.01
+    for level in 3, 4:
+        expected = 2 * stats.norm.sf(level) * draws.numel()
+        assert int((draws.abs() > level).sum()) == pytest.approx(expected, abs=4 * expected**0.5)
+    for values in draws, draws.square() - 1:
+        assert max(abs((values * values.roll(1, axis)).mean()) for axis in range(3)) < 0.006
 
 
 def test_max_seconds_returns_what_there_is():

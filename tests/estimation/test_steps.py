@@ -9,6 +9,8 @@ from scipy import stats
 from torch.distributions import LogNormal, Normal
 
 import torchsde_degenerate as td
+from problems.estimates import hare_lynx
+from problems.generated import generate
 from tests.estimation.answers import assert_maximum, flat, maximum, parameters
 from tests.estimation.test_maximum import estimate
 from tests.helpers import SDE, log_normal, rng, whole
@@ -110,6 +112,19 @@ def test_a_posterior_has_steps_that_suit_its_stiff_tail(spread):
     assert found.log_evidence == pytest.approx(np.log(weights.sum()), abs=0.08)
     assert float(found.values["rate"]) == pytest.approx(mean, abs=0.12 * sd)
     assert float(found.std_errors["rate"]) == pytest.approx(sd, rel=0.3)
+
+
+@pytest.mark.slow
+def test_a_posterior_with_two_peaks_does_not_halve_its_steps_for_the_valley_between_them():
+    found = generate("posterior", 960017, None).run(0)
+    assert found.notes == [] and found._importance.weigher.objective.steps.halvings <= 3
+
+
+@pytest.mark.slow
+def test_a_noise_that_vanishes_behind_a_curved_observe_is_on_its_boundary():
+    model, data = hare_lynx()
+    with pytest.warns(UserWarning, match="on the boundary for noise_std"):
+        assert td.estimate(*model, **data, seed=0, progress=False).converged
 
 
 @pytest.mark.slow

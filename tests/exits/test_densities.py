@@ -280,3 +280,19 @@ def test_a_neuron_that_is_silent_for_hundreds_of_time_constants():
 def test_a_trial_that_needs_too_many_steps_to_be_stable_is_refused():
     with pytest.raises(ValueError, match="so stiff"):
         log_p(sde(lambda x: -1e5 * x), 0.0, 3, {"up": lambda x: x[:, 0] - 0.01}, [2], lapse=0.02)
+
+
+@pytest.mark.slow
+def test_an_estimate_from_long_silent_trials_is_not_left_to_the_lapses():
+    """At 2.5 sds over root two, the times are all but exponential, with Siegert's mean."""
+
+    def log_likelihood(level):
+        mean = math.sqrt(math.pi) * integrate.quad(lambda x: special.erfcx(-x), 0, level)[0]
+        return np.log(0.98 * np.exp(-at / mean) / mean + 0.02 / 300).sum()
+
+    at, level = np.array([40.0, 110, 180, 260]), torch.nn.Parameter(torch.tensor(2.4))
+    exits = td.Exits({"spike": lambda x: x[:, 0] - level}, at, lapse=0.02)
+    found = td.estimate(sde(lambda x: -x), 0.0, [0, 300], exits=exits, seed=0, progress=False)
+    best = max(np.linspace(2, 3, 201), key=log_likelihood)
+    assert float(found.values["level"]) == pytest.approx(best, abs=0.3 * float(found.std_errors["level"]))
+    assert found.log_likelihood == pytest.approx(log_likelihood(best), abs=0.3)

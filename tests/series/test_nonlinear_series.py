@@ -40,6 +40,17 @@ def test_a_likelihood(law, y):
     check(reverting(), 0.0, whole, y, lambda x, y: law(x[:, None]).log_prob(y).flatten(), 0.1, likelihood=law)
 
 
+@pytest.mark.parametrize("link", [torch.exp, lambda x: (2 * x + 1).clamp_min(0.05)], ids=["exp", "clamp"])
+def test_counts_are_guided_as_well_with_their_link_in_observe_as_in_the_likelihood(link):
+    at, y = torch.arange(1.0, 61) / 4, torch.poisson(torch.rand(60, generator=rng()) * 3, rng())
+    inside, outside = (
+        euler_fit(reverting(), 0.0, [0, *at], observe, at=at, y=y, likelihood=law).sample(None, 4000)
+        for observe, law in ((whole, lambda x: Poisson(link(x))), (link, Poisson))
+    )
+    assert outside.ess > 0.7 * inside.ess
+    assert float(outside.log_likelihood) == pytest.approx(float(inside.log_likelihood), abs=0.1)
+
+
 @pytest.mark.parametrize(
     "observe, y",
     [

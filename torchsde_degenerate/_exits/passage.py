@@ -38,7 +38,7 @@ _DEFENSIVE = 0.15
 _NEWTON_STEPS, _SECANT, _LANDED = 3, 0.5, 0.1  # Of a curved landing. The last two are in sds of its noise.
 _MOST_PUSH = 3.0  # Away from other exits, in sds of a step.
 _FAR = 30.0  # In sds: a gap that is all but sure to be closed.
-_TINY = 1e-300
+_TINY, _NARROW = 1e-300, 1e-9
 
 
 @dataclass
@@ -178,9 +178,12 @@ def _avoiding(
     """About the log chance of staying off the other exits, and its slopes in the `gaps` and the last state.
 
     The last state has covariance C, and `ends` are at its mean. The gaps are bridges of those variances,
-    or of less where the drift holds them in.
+    or of less where the drift holds them in. Then a wide gap to its own exit is no better than a narrow
+    one, so this takes back what the Bessel bridge gives for it.
     """
-    bridges = torch.minimum(bridges, 2 * ((ends.slopes @ C) * ends.slopes).sum(2))
+    held = torch.minimum(bridges, 2 * ((ends.slopes @ C) * ends.slopes).sum(2))
+    widths = (2 * gaps * ends.gaps / held * (1 - held / bridges)).clamp_min(_NARROW)
+    taken = (-(-widths).expm1() / widths).log(), (widths / widths.expm1() - 1) / gaps, torch.zeros_like(gaps)
     miss, slope = ends.of(exit)
     pull = applied(C, slope)
     shares = zeroed(
@@ -189,10 +192,10 @@ def _avoiding(
     means, slopes = ends.gaps - shares * miss[:, None], ends.slopes - shares[..., None] * slope[:, None]
     sds = ((slopes @ C) * slopes).sum(2).clamp_min(_TINY).sqrt()
     mills = torch.nn.functional.softplus(-means / sds).clamp_max(_FAR)  # About φ / Φ.
-    rates = 2 * (means + sds * mills).clamp_min(_TINY) / bridges
+    rates = 2 * (means + sds * mills).clamp_min(_TINY) / held
     staying = -log_touching(gaps, rates / 2).expm1()
     values = staying.log() - mills * (1 + mills) / 2, rates * (1 / staying - 1), mills / sds
-    log_chance, by_gap, by_end = (torch.where(exit, 0, zeroed(one)) for one in values)
+    log_chance, by_gap, by_end = (zeroed(torch.where(exit, *pair)) for pair in zip(taken, values))
     return log_chance.sum(1), by_gap, applied(slopes.mT, by_end)
 
 
