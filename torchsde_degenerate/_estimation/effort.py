@@ -15,6 +15,7 @@ from .objective import REPLICATES, Objective, with_jackknife
 from .surface import Coupling
 
 PRECISION = 0.025  # Wanted of the estimate, in standard errors, and as a share of those.
+TRUSTED = 0.1  # The same, up to which the search has converged.
 SOUND = 1.0  # The sd between runs of a subject's log likelihood up to which their spread shows their error.
 READAPT = 3.0  # In sds: a move after which the guides and defences are chosen again.
 _MOST_PATHS = 2**14  # In each replicate.
@@ -22,6 +23,7 @@ _MOST_WORK = 2e8  # Steps of one path's one coordinate, in one round: about ten 
 _DEAR = 0.05  # Of that.
 # (The share of that which has been spent after a round, the noise that will do up to there).
 _GOALS = ((_DEAR / 3, 1.25), (3 * _DEAR, 1.7), (5 * _DEAR, 2.2), (math.inf, 3.2))
+_POOLED = 3
 _MOST_GROWTH = 16  # Of the paths in one round. A measured error that calls for more is itself in doubt.
 _HEIGHT_ROUNDS, _HEIGHT_REPLICATES = 6, 16  # For a log likelihood that is to be reported.
 
@@ -39,7 +41,8 @@ def needed(objective: Objective, noise: float, points: int, kept: float = 0) -> 
     count, work = objective.count, points * REPLICATES * objective.path_work
     most = max(2 * objective.first_count, min(_MOST_PATHS, int(_MOST_WORK / work)))
     for share, goal in _GOALS:
-        if noise <= goal or count >= most:
+        # Rounds of the largest size are still pooled, if the result could not be trusted without them.
+        if noise <= goal or count >= most and (noise < TRUSTED / PRECISION or not 0 < kept < _POOLED * most):
             return 0
         growth = min(_MOST_GROWTH, max(2 - bool(kept) / 2, 1.3 * min(noise / goal, _MOST_GROWTH) ** 2))
         wanted = min(most, math.ceil((kept or count) * growth - kept))

@@ -14,7 +14,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .effort import PRECISION, SOUND, allowed_error, log_likelihood
+from .effort import PRECISION, SOUND, TRUSTED, allowed_error, log_likelihood
 from .findings import Findings, masked, unfinished
 from .halving import on_fine_steps
 from .newton import FLAT, LEVEL, Quadratic, Undefined, ascend, jackknife, principal_axes, quadratic
@@ -28,7 +28,6 @@ _LEVEL_ALONG = 0.005  # A fall of a profile at distance one that is none: it mea
 _PARABOLA = (0.5, 2.0)  # The fall at one sd, over that of a parabola, at which the curvature is believed.
 INVOLVED = 0.01  # The share of a flat direction from which a parameter is part of it.
 _PRESSED = 0.1  # The share of a parameter's slope in u that a boundary holds, from which it is on it.
-_TRUSTED = 0.1  # The Monte Carlo error, in standard errors or as a share of them, up to which all is sound.
 _TIE, _RIVAL = 0.1, 1.92  # Peaks that a symmetry makes equal, and those within a 95% interval of the best.
 _MOST_RESTARTS, _MOST_RIVALS, _MOST_STEPS = 6, 2, 12
 
@@ -183,7 +182,7 @@ def _examined(objective: Objective, optimum: Optimum) -> Findings:
     failure = None
     if (curvatures[~is_flat] <= 0).any():
         failure = "the likelihood has no smooth peak here. Start again from other values."
-    elif max([local.peak_error, *sd_errors]) > _TRUSTED:
+    elif max([local.peak_error, *sd_errors]) > TRUSTED:
         failure = (
             f"the likelihood is too noisy, even from {objective.count} paths in each of several runs. The "
             f"estimates are uncertain by {local.peak_error:.2g} standard errors, and those by "
@@ -210,7 +209,7 @@ def _flat_axes(objective: Objective, optimum: Optimum, curvatures: Tensor, axes:
     """Along which of `axes` the likelihood stays level, once the others are free to follow."""
     local, is_flat = optimum.local, torch.zeros_like(curvatures, dtype=torch.bool)
     # A response surface has seen the likelihood fall on all sides, unless its points were too close for that.
-    if not len(axes) or optimum.batches and curvatures.min() > 1 and local.sd_error < _TRUSTED:
+    if not len(axes) or optimum.batches and curvatures.min() > 1 and local.sd_error < TRUSTED:
         return is_flat
     spans = curvatures.clamp_min(1).rsqrt()
     moves = axes * spans[:, None]

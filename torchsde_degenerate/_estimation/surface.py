@@ -40,7 +40,7 @@ _MOST_FAULTS = 64  # In a row. Such an error has nothing to do with θ.
 _CPU = torch.device("cpu")
 _TABLES = 32  # Of the size of a covariance for each step, that fitting a guide holds at once.
 _SETTLING = 5  # Rounds at each move of the anchors. Later moves go on where these stopped.
-_NEGLIGIBLE = 0.01  # Of the law: the share of further modes from which a guide is given up for them.
+_NEGLIGIBLE = 0.03  # Of the law: the share of further modes up to which free paths are enough for them.
 _ROUNDS = 2  # Of linearisation. With one, the reference path would not follow θ.
 
 

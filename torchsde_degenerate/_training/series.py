@@ -57,8 +57,8 @@ def adapt(
 ) -> list[Part]:
     """`model`, made ready to sample `y` `(B, times, k)`. It depends on no seed.
 
-    Further modes are left out if paths show that they hold a `negligible` share of the law. Those of
-    `earlier` parts for the same y, on other steps or at other parameters, are looked for again.
+    Further modes are left to free paths if they hold a `negligible` share of the law. Those of `earlier`
+    parts for the same y, on other steps or at other parameters, are looked for again.
     """
     parts = [Part(rows, model.for_rows(y, rows)) for rows in model.evidence.alike(y)]
     if not model.evidence.is_series:
@@ -120,7 +120,7 @@ def _guided(rows: Tensor, model: Model, negligible: float, earlier: Model | None
         pilot, explorer = _explored(pilot, smoother.prior, negligible, generator, earlier)
         explorer = _second_opinion(pilot, explorer, given, generator)
     is_poor = pilot.cost > max(_UNEVEN_TOTAL, SMOOTH * len(pilot.costs))
-    if has_poor_guide := is_poor or _lacks_a_mode(pilot, explorer):
+    if has_poor_guide := is_poor or _lacks_a_mode(pilot, explorer, max(negligible, _MOST_STRAYED)):
         chosen = _safest(pilot, explorer, generator)
         if len(lost := (chosen.log_z == -math.inf).nonzero()):
             row = int(lost[0])
@@ -135,7 +135,8 @@ def _guided(rows: Tensor, model: Model, negligible: float, earlier: Model | None
         ):
             uneven_nodes |= {0}
         has_poor_guide = len(pilot.model.series_guide.modes) > 1
-        shares = CAUTIOUS if has_poor_guide else _caution(pilot, given) if uneven_nodes - {0} else Shares()
+        shares = _caution(pilot, given) if uneven_nodes - {0} else Shares()
+        shares = CAUTIOUS if has_poor_guide or _lacks_a_mode(pilot, explorer) else shares
         best, cost = replace(pilot.model, uneven_nodes=uneven_nodes, shares=shares), pilot.cost
     evidence = replace(model.evidence, early_steps=best.evidence.early_steps)
     best = best.steered(network=model.control.network)
@@ -205,16 +206,16 @@ def _explored(
         elsewhere = run_pilot(model.steered(guide=guide), _EXPLORING_PATHS, generator, model.series_guide)
         is_as_good = pilot.cost <= _AS_GOOD * elsewhere.cost and not _deficit(pilot, elsewhere)
         if is_as_good and elsewhere.strayed.max() < negligible:
-            return pilot, explorer
+            return pilot, explorer._replace(strayed=explorer.strayed.maximum(elsewhere.strayed))
     better = run_pilot(model.steered(guide=guide), _PILOT_PATHS, generator)
     if _deficit(better, pilot):  # The other modes have been seen all the same.
         return pilot, explorer._replace(strayed=explorer.strayed + (len(guide.modes) > 1))
     return better, run_pilot(replace(better.model, shares=_EXPLORING), _EXPLORING_PATHS, generator)
 
 
-def _lacks_a_mode(pilot: Pilot, other: Pilot) -> bool:
+def _lacks_a_mode(pilot: Pilot, other: Pilot, share: float = _MOST_STRAYED) -> bool:
     """Whether the `other` run has seen one that the guide of `pilot` does not follow."""
-    least = _MOST_STRAYED + _FLUKE * other.variance + 2 * pilot.strayed
+    least = share + _FLUKE * other.variance + 2 * pilot.strayed
     has_strays = (other.strayed > least) & (other.log_z > pilot.log_z - _LOST)
     return bool(has_strays.any()) or _deficit(pilot, other) > 0
 
