@@ -296,3 +296,14 @@ def test_an_estimate_from_long_silent_trials_is_not_left_to_the_lapses():
     best = max(np.linspace(2, 3, 201), key=log_likelihood)
     assert float(found.values["level"]) == pytest.approx(best, abs=0.3 * float(found.std_errors["level"]))
     assert found.log_likelihood == pytest.approx(log_likelihood(best), abs=0.3)
+
+
+@pytest.mark.slow
+def test_a_passenger_that_is_stiff_near_one_bound_loses_no_path():
+    def drift(t, x):
+        rate = 300 * torch.sigmoid(30 * (x[:, 0] - 0.6))
+        return torch.stack([0 * rate + 0.5, rate * (1 - x[:, 1]) - x[:, 1]], 1)
+
+    model, t = SDE(drift, lambda t, x: x.new_tensor([1, 0]) + 0 * x), np.array([1.5])
+    found = log_p(model, [0.0, 0.0], 3, BOUNDS, t, ["up"], lapse=0.01)
+    assert found == pytest.approx(np.log(0.99 * np.exp(wiener(t, 0.5, -0.7, 1)) + 0.01 / 6), abs=TOLERANCE)

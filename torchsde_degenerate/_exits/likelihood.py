@@ -112,8 +112,9 @@ def check_reached(process: Process, is_found: Tensor, is_precise: Tensor) -> Non
         trial = f"Trial {labels[row]} {fate} at {process.ts[0] + at[row]:.6g}"
         if is_found[row]:
             raise RuntimeError(
-                f"{trial}, but the weights of such paths are too uneven to be trusted. If it is far in the "
-                "model's tail, allow for a lapse. Write each exit as about a distance, such as x - 1."
+                f"{trial}, but the weights of such paths are too uneven to be trusted. It may be far in the "
+                "model's tail, where a lapse would explain it, or last for very many time constants. Write "
+                "each exit as about a distance, such as x - 1."
             )
         raise ValueError(
             f"{trial}, but no path was found that does so. Either the noise cannot bring the state there, or "

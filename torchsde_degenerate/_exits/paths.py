@@ -44,11 +44,15 @@ class TrialRun(NamedTuple):
 
 
 class TrialPilot(NamedTuple):
-    """At the first θ: each node's log density, the sd of one path's share in that, and the mean path."""
+    """At the first θ: each node's log density, the sd of one path's share in that, and the mean path.
+
+    For a nonlinear model, it also has some single `paths`.
+    """
 
     values: Tensor
     sds: Tensor
     reference: Tensor | None
+    paths: Tensor | None
 
 
 class TrialPaths:
@@ -79,10 +83,10 @@ class TrialPaths:
             process.safe.double().expand(self.steps + 1, self.size, -1) if reference is None else reference
         )
 
-    def stiffness(self) -> float:
-        """Along the reference paths."""
-        context = self.process.within(self.nodes.trials, self.values)
-        return stiffness(self.process.panels(context, self.edges, None), self.reference[:-1])
+    def stiffness(self, xs: Tensor | None = None) -> float:
+        """Along the paths `xs`, in order of their nodes, or else the reference paths."""
+        panel = self.process.panels(self.process.within(self.nodes.trials, self.values), self.edges, None)
+        return stiffness(panel, (self.reference if xs is None else xs)[:-1])
 
     def log_densities(self, counts: Tensor, generator: torch.Generator | None) -> Tensor:
         """`(G, replicates, J)`: the logs of unbiased estimates, each from at least `counts` `(J,)` paths."""
@@ -183,11 +187,13 @@ def pilot(
     is_linear = process.is_linear and (process.observation is None or process.observation.is_affine.all())
     for _ in range(1 if is_linear else _PILOTS):
         paths = TrialPaths(process, nodes.first(), [one[:1] for one in values], halvings, reference, shown)
-        means = paths.reference[1:, every].clone()
+        means, singles = paths.reference[1:, every].clone(), None if is_linear else paths.reference[:, every]
         for run in paths.runs(every, sizes, generator, not is_linear):
             found[run.places] = log_mean(run.log_weights[0]).cpu()
-            if run.xs is not None:
+            if run.xs is not None and singles is not None:
                 shares = normalised(run.log_weights[0])[..., None]
+                picks = run.xs[:, 0].take_along_dim(shares.argmax(1, True)[None], 2)[:, :, 0]
+                singles[1:, run.places] = torch.where(shares.any(1), picks, singles[1:, run.places])
                 means[:, run.places] = torch.where(shares > 0, run.xs[:, 0] * shares, 0).sum(2)
         runs = found.view(-1, REPLICATES)
         shares = normalised(runs).to(means)[..., None]
@@ -195,7 +201,7 @@ def pilot(
             means = (means.unflatten(1, runs.shape) * shares).sum(2)
             reference = torch.where(shares.sum(1) > 0, torch.cat([means[:1], means]), paths.reference)
     sds = (runs.var(1) * _PILOT_PATHS).nan_to_num(math.inf).clamp_max(_PILOT_PATHS**2).sqrt()
-    return TrialPilot(log_mean(runs), sds, reference)
+    return TrialPilot(log_mean(runs), sds, reference, singles)
 
 
 def stable_halvings(
@@ -214,7 +220,7 @@ def stable_halvings(
         if process.is_linear:
             return halvings
         found = pilot(process, nodes, values, halvings, generator)
-        excess = TrialPaths(process, nodes, values, halvings, found.reference).stiffness()
+        excess = TrialPaths(process, nodes, values, halvings).stiffness(found.paths)
         is_lost = (found.values == -math.inf) & (nodes.influences(found.values, "amax") > 0)
         if excess <= 1 and (halvings >= _MOST_IF_LOST or not is_lost.any()):
             return halvings

@@ -111,7 +111,7 @@ def check_defined(fates: Fates) -> None:
     if lost := int((fates.exits == LOST).sum()):
         raise ValueError(
             f"f, g or an exit gave NaN or infinity, or raised an error, on {lost} of {len(fates.exits)} "
-            "paths that were still inside. Clamp what goes into a log or a root."
+            "paths that were still inside. Clamp what goes into a log or a root, or make the SDE less stiff."
         )
 
 

@@ -22,7 +22,7 @@ _NUDGE = 1 / 16  # Of a coordinate's unit. A shorter one would take a jump of th
 
 
 def stiffness(panel: Panel, xs: Tensor) -> float:
-    """How many times too long the worst of the panels is, from the states `xs` `(panels, groups, n)`."""
+    """How many times too long the worst of the panels is, from the states `xs` `(panels, N, n)`."""
     brief = replace(panel, length=Grouped(_BRIEF * panel.length.values, panel.length.rows))
     state, steps = State(xs.shape[1], xs.device, most=torch.zeros_like(xs[0, :, 0])), range(len(xs))
     kernel = Kernel(_stiffest, steps, {"panel": brief, "x": xs})
@@ -30,10 +30,11 @@ def stiffness(panel: Panel, xs: Tensor) -> float:
 
 
 def _stiffest(panel: Panel, x: Tensor, most: Tensor) -> dict[str, Tensor]:
-    """Two traces stand in for the largest eigenvalue. They do not depend on the units."""
+    """Two traces stand in for the largest eigenvalue, whatever the units. Growth is not unstable."""
     nudges = torch.diag_embed(_NUDGE * panel.units)
     points = x[:, None] + torch.cat([nudges, -nudges], 1)
     up, down = (panel.moved(points, x.new_zeros(1, 1, panel.size)) - points).chunk(2, 1)
     slopes = zeroed((up - down).mT / (2 * _NUDGE * panel.units))
-    squares = slopes.diagonal(0, 1, 2).sum(1).square() / x.shape[1], (slopes * slopes.mT).sum((1, 2)).abs()
-    return {"most": torch.maximum(most, torch.maximum(*squares).sqrt())}
+    trace, squares = slopes.diagonal(0, 1, 2).sum(1), (slopes * slopes.mT).sum((1, 2))
+    decay = torch.where(trace < 0, torch.maximum(trace.square() / x.shape[1], squares), 0)
+    return {"most": torch.maximum(most, torch.maximum(decay, -squares).sqrt())}

@@ -96,7 +96,8 @@ def _mended(
         if size >= wanted:
             doubt = (
                 f"its log likelihoods sum to {answers.log_likelihood[0, -1]:.2f}, but that of the whole is "
-                f"{whole.log_likelihood:.2f}. Later data revive paths that earlier ones all but ruled out."
+                f"{whole.log_likelihood:.2f}. Later data revive paths that earlier ones all but ruled out, "
+                "or a datum needs a state that is very rare. `sample` gives the paths given all the data."
             )
         raise RuntimeError(f"The filter for series {row} cannot be trusted, even with {count} paths: {doubt}")
 

@@ -11,17 +11,22 @@ from torch import Tensor
 
 from .._base.calculus import zeroed
 from .._base.linalg import shrinkage, symmetric
+from .._conditions.observation import Pool
 from .._guides.sigma_points import Belief
 from .._guides.smoother import SeriesGuide, Twists
 from .._guides.smoother_fit import Smoother
+from .._guides.surprises import explaining
 
 _ROUNDS = 3  # Of linearisation. A number that depended on all the data would let later ones in.
 
 
 class OneAhead(Smoother):
-    def guide(self, is_cut: Tensor) -> SeriesGuide:
-        """`is_cut` `(nodes, groups)` says at which grid points each group has a datum."""
-        belief, cut = self._filtered(), is_cut[: self.K, :, None, None]
+    def guide(self, is_cut: Tensor, pool: Pool) -> SeriesGuide:
+        """`is_cut` `(nodes, groups)` says at which grid points each group has a datum.
+
+        It steers to a far state if that explains a datum, since free paths cover the near ones.
+        """
+        belief, cut = explaining(self._filtered(), self.sites, pool)[0], is_cut[: self.K, :, None, None]
         for _ in range(_ROUNDS):
             steps, eta, J = self._linearised(belief)
             carried = steps.A @ belief.covariance[:-1] @ steps.A.mT

@@ -71,7 +71,8 @@ class Sweep(Observer):
         if sites := given.sites():
             is_cut = self.is_cut.new_zeros(model.dynamics.K + 1, len(y))
             is_cut[list(evidence.nodes)] = self.is_cut.T
-            model = model.steered(guide=OneAhead(model.chain, evidence.observed, sites, len(y)).guide(is_cut))
+            smoother = OneAhead(model.chain, evidence.observed, sites, len(y))
+            model = model.steered(guide=smoother.guide(is_cut, evidence.observed.pool))
         self._guide = model.series_guide if sites else None
         self._forecast = Forecast(evidence, len(y), _FORECAST_PATHS, self.generator, is_paired=True)
         self._places = {node: place for place, node in enumerate(evidence.nodes)}

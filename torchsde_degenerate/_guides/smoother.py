@@ -139,7 +139,7 @@ class SeriesGuide:
 
     @property
     def is_muted(self) -> bool:
-        return not self.modes[0].twists.J.any()
+        return not any(one.twists.J.any() or one.twists.eta.any() for one in self.modes)
 
     @property
     def laws(self) -> Any:

@@ -44,16 +44,15 @@ def references(model: Model, times: Tensor) -> list[Belief]:
 
 
 def with_other_modes(
-    model: Model, rows: Tensor, generator: torch.Generator, earlier: Model | None
+    model: Model, rows: Tensor, generator: torch.Generator, hints: Sequence[Belief]
 ) -> SeriesGuide:
     """The guide of `model`, with the other modes of those `rows` of its y. With none, it is the same.
 
-    A rare mode is found by luck, so those of an `earlier` model for the same y are tried again.
+    Some smoothers begin from the `hints`.
     """
     guide, n = model.series_guide, model.dynamics.n
     tries = _TRIES if n <= _LARGE else _TRIES_IF_LARGE
-    times = model.chain.grid.drift_clock.mean(1)[: len(guide.twists.mean)]
-    known = [Belief(*guide.twists[:2]), *(references(earlier, times) if earlier else ())][: tries // 2]
+    known = [Belief(*guide.twists[:2]), *hints][: tries // 2]
     at_once = max(1, paths_within_budget(len(guide.twists.mean) * tries * n * (24 * n + 3 * tries)))
     parts = [guide] * _MOST_MODES
     levels = guide.twists.mean.new_zeros(*guide.twists.mean.shape[:2], _MOST_MODES)

@@ -18,11 +18,12 @@ from .._guides.mixture import MixtureGuide
 from .._guides.sigma_points import Belief
 from .._guides.smoother import SeriesGuide
 from .._guides.smoother_fit import Smoother
+from .._guides.surprises import explaining
 from .._proposals.defensive import Shares
 from .._proposals.model import Model
 from .._proposals.starts import far_starts
 from .intervals import SMOOTH
-from .modes import with_other_modes
+from .modes import references, with_other_modes
 from .pilots import Pilot, run_pilot
 from .tails import check_start_tail
 
@@ -197,10 +198,15 @@ def _explored(
     has_far_start = far_starts(model.chain.start, prior, generator)[1] > -math.inf
     # Early data say little of a random effect, so there a filter is far from the smoother with one mode too.
     wandered = explorer.strayed if model.chain.context.effects else explorer.wandered
-    is_suspect = (wandered > _SUSPICIOUS) | has_far_start | (folds or earlier is not None)
+    sites, belief = model.evidence.given(model.data).sites(), Belief(*model.series_guide.twists[:2])
+    explained, is_surprised = explaining(belief, sites, model.evidence.observed.pool)
+    is_suspect = (wandered > _SUSPICIOUS) | has_far_start | is_surprised | (folds or earlier is not None)
     if not len(rows := is_suspect.nonzero()[:, 0]):
         return pilot, explorer
-    if (guide := with_other_modes(model, rows, generator, earlier)) is model.series_guide:
+    # A rare mode is found by luck, so those of an `earlier` model for the same y are tried again.
+    times = model.chain.grid.drift_clock.mean(1)[: len(explained.mean)]
+    hints = [explained] * bool(is_surprised.any()) + (references(earlier, times) if earlier else [])
+    if (guide := with_other_modes(model, rows, generator, hints)) is model.series_guide:
         return pilot, explorer
     if len(guide.modes) > 1:  # Smoothers that have not settled can pass for modes.
         elsewhere = run_pilot(model.steered(guide=guide), _EXPLORING_PATHS, generator, model.series_guide)
