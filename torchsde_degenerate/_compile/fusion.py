@@ -1,7 +1,7 @@
 """A whole kernel as one loop over lanes, for one that has run for longer than compiling it takes.
 
 It does the same operations in the same order as the separate instructions, so no result depends on whether
-or when that happens. Values stay in the processor's registers, which saves 20% to 40% of the time.
+or when that happens. Values stay in the processor's registers, and float32 arithmetic is done as such.
 """
 
 from __future__ import annotations

@@ -21,9 +21,9 @@ READAPT = 3.0  # In sds: a move after which the guides and defences are chosen a
 _MOST_PATHS = 2**14  # In each replicate.
 _MOST_WORK = 2e8  # Steps of one path's one coordinate, in one round: about ten seconds.
 _DEAR = 0.05  # Of that.
+_POOLED = 3  # Rounds of the largest size, if the result could not be trusted with fewer.
 # (The share of that which has been spent after a round, the noise that will do up to there).
 _GOALS = ((_DEAR / 3, 1.25), (3 * _DEAR, 1.7), (5 * _DEAR, 2.2), (math.inf, 3.2))
-_POOLED = 3
 _MOST_GROWTH = 16  # Of the paths in one round. A measured error that calls for more is itself in doubt.
 _HEIGHT_ROUNDS, _HEIGHT_REPLICATES = 6, 16  # For a log likelihood that is to be reported.
 
@@ -41,7 +41,6 @@ def needed(objective: Objective, noise: float, points: int, kept: float = 0) -> 
     count, work = objective.count, points * REPLICATES * objective.path_work
     most = max(2 * objective.first_count, min(_MOST_PATHS, int(_MOST_WORK / work)))
     for share, goal in _GOALS:
-        # Rounds of the largest size are still pooled, if the result could not be trusted without them.
         if noise <= goal or count >= most and (noise < TRUSTED / PRECISION or not 0 < kept < _POOLED * most):
             return 0
         growth = min(_MOST_GROWTH, max(2 - bool(kept) / 2, 1.3 * min(noise / goal, _MOST_GROWTH) ** 2))
@@ -90,9 +89,8 @@ def log_likelihood(objective: Objective, theta: Tensor, allowed: float | None = 
         wanted = total * (min(1.15 * excess, _MOST_GROWTH) - 1 if is_sound else 4) / gain
         count = math.ceil(min(max(wanted, total / 4, 2), max(most - total, total), 4 * _MOST_PATHS))
         if is_sound and gain == 1:  # Each replicate pools its runs.
-            runs = torch.logaddexp(runs + math.log(total), drawn() + math.log(count)) - math.log(
-                total + count
-            )
+            sums = torch.logaddexp(runs + math.log(total), drawn() + math.log(count))
+            runs = sums - math.log(total + count)
         else:
             count, total = count + total, 0
             runs = drawn()

@@ -130,9 +130,8 @@ class _Resampler:
         shares = None if found is None else found.sizes * (system.groups / state.lanes)
         is_late = shares is not None and shares[shares < system.resample_below].mean() < _LATE
         self.stride = max(1, self.stride // 4) if is_late else min(2 * self.stride, _LONGEST_STRIDE)
-        return self.checkpoints[
-            min(bisect_left(self.checkpoints, k) + self.stride, len(self.checkpoints) - 1)
-        ]
+        place = bisect_left(self.checkpoints, k) + self.stride
+        return self.checkpoints[min(place, len(self.checkpoints) - 1)]
 
 
 def unborn(groups: int, count: int, device: torch.device) -> Particles:

@@ -9,8 +9,7 @@ from torch import Tensor
 
 HEAVIEST_TAIL = 0.7  # Above this Pareto k, means converge too slowly to be trusted (Vehtari et al., 2024).
 HARMLESS_SHARE = 0.005  # Where no weight has more of the total, even a heavy tail hides little.
-
-_UNDERFLOW = -700.0
+_UNDERFLOW = -700.0  # In log. A run that is further below the best still counts as possible.
 
 
 def normalised(log_weights: Tensor) -> Tensor:
@@ -36,10 +35,8 @@ def jackknifed(runs: Tensor) -> Tensor:
     The log of a mean is biased, which adds up over many subjects, so the jackknife corrects for that.
     """
     each, replicates = runs.mT, runs.shape[1]
-    top, without = (
-        each.amax(2, True).nan_to_num(0, 0, 0),
-        1 - torch.eye(replicates, device=runs.device).to(runs),
-    )
+    top = each.amax(2, True).nan_to_num(0, 0, 0)
+    without = 1 - torch.eye(replicates, device=runs.device).to(runs)
     scaled = (each - top).clamp_min(_UNDERFLOW).exp() * (each > -math.inf)
     whole, others = scaled.mean(2, True).log() + top, (scaled @ without / (replicates - 1)).log() + top
     bias = ((replicates - 1) * (others.mean(2, keepdim=True) - whole)).nan_to_num(0, 0, 0)
