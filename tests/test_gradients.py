@@ -404,9 +404,9 @@ def test_a_value_far_from_the_control_is_refused_or_comes_with_a_warning():
     bridge = fit(sde, 1.0, helpers.TS, whole, noise_std=0.05, steps=100)
     with pytest.raises(RuntimeError, match=r"likelihood for y = \[-1.0\] cannot be trusted"):
         bridge.log_likelihood(-1.0)
-    for num_paths in (64, 1024):
+    for seed, num_paths in enumerate([64] * 12 + [1024]):
         with pytest.warns(UserWarning, match="cannot be trusted"):
-            bridge.log_likelihood(-1.0, num_paths=num_paths)
+            bridge.log_likelihood(-1.0, num_paths=num_paths, generator=rng(seed))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         usual = bridge.log_likelihood(1.0, num_paths=1024)

@@ -283,6 +283,12 @@ def test_subjects_with_one_datum_each_are_not_one_series():
     assert_likelihoods(fit(), expected, [[0.1], [0.9]], at=[[1.0], [1.1]])
 
 
+@pytest.mark.parametrize("each", [list, np.array, pd.Series])
+def test_lists_that_may_be_one_series_or_many_subjects_are_refused(each):
+    with pytest.raises(ValueError, match="may be one series or that many subjects"):
+        fit(at=[each([1.0]), each([1.1])], y=[each([0.1]), each([0.9])])
+
+
 def test_some_subjects_may_be_measured_exactly():
     bridge = fit(at=AT[:2], y=Y[:2], per_subject={"noise_std": [0.0, 0.5]})
     assert_likelihoods(bridge, [kalman(at, y, noise)[0] for at, y, noise in zip(AT, Y, (0.0, 0.5))])

@@ -27,7 +27,16 @@ from .labels import (
 )
 from .measurement import NOISE
 from .rows import check_pairing
-from .subjects import Times, are_own_times, event_entries, read_per_datum, read_per_subject, read_times, tied
+from .subjects import (
+    Times,
+    are_own_times,
+    event_entries,
+    is_blurred,
+    read_per_datum,
+    read_per_subject,
+    read_times,
+    tied,
+)
 
 
 def code_owners(
@@ -86,6 +95,11 @@ class Study:
         listed = {name: entries(values, name) for name, values in listed.items()}
         count = len(known) if known is not None else _count(y, listed, interventions)
         is_own = at.labels is not None if isinstance(at, Times) else are_own_times(at, count)
+        if count is None and isinstance(at, list | tuple) and _has_one_each(at) and _has_one_each(y):
+            raise ValueError(
+                f"at and y have {len(at)} entries of one value each, which may be one series or that many "
+                "subjects. Pass a flat list of times for a series, or a dict by subject."
+            )
         if is_own and is_listed(noise_std):
             by_datum[NOISE], noise_std = noise_std, None
         titles = {key: NOISE if key == NOISE else f"per_datum[{key!r}]" for key in by_datum}
@@ -167,7 +181,7 @@ class Study:
                     f"as in lambda g, {idle[0]}: ..."
                 )
             tables = {
-                name: table.to(like if name != NOISE and table.is_floating_point() else like.device)
+                name: table.to(like.device) if name == NOISE else _cast(table, like)
                 for name, table in self.per_datum.items()
             }
             context = replace(context, by_datum=tables)
@@ -175,10 +189,11 @@ class Study:
 
 
 def with_events(context: Context, tables: Mapping[str, Tensor], like: Tensor) -> Context:
-    by_event = {
-        name: one.to(like if one.is_floating_point() else like.device) for name, one in tables.items()
-    }
-    return replace(context, by_event=by_event)
+    return replace(context, by_event={name: _cast(one, like) for name, one in tables.items()})
+
+
+def _cast(table: Tensor, like: Tensor) -> Tensor:
+    return table.to(like if table.is_floating_point() and not is_blurred(table, like) else like.device)
 
 
 def read_data(at: Times, y: Any, labels: Labels) -> Tensor:
@@ -195,6 +210,15 @@ def _count(y: Any, per_subject: Mapping[str, Entries], interventions: Any) -> in
     if not isinstance(interventions, Times) and are_own_times(interventions, None):
         counted.append(entries(interventions, "interventions"))
     return next((len(one.parts) for one in counted if one.parts), None)
+
+
+def _has_one_each(value: Any) -> bool:
+    is_table = not isinstance(value, Times) and depth(value) == 2 and not is_grouped(value)
+    return (
+        is_table
+        and len(value) > 1
+        and all(depth(part) == 1 and len(part) == 1 for part in entries(value, "at").parts)
+    )
 
 
 def _error_bars(value: Any, at: Times, name: str) -> Tensor:

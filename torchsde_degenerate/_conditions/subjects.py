@@ -18,6 +18,9 @@ from .._sde.context import Table
 from .._sde.grid import snapped
 from .labels import Entries, Labels, by_subject, depth, entries, index_of, is_grouped, is_listed, names_of
 
+_FAR = 1e4  # Numbers this large may count from a far origin,
+_BLURRING = 1e-5  # and then this share of their range is too much rounding.
+
 
 class Times(NamedTuple):
     """`values` `(S, M)`, with NaN after a subject's last. With no `labels`, all subjects share them."""
@@ -173,9 +176,23 @@ def tied(given: Mapping[str, Tensor], owners: Mapping[str, Any], labels: Labels)
         table = rows.reshape(len(rows), *tensor.shape).to(tensor.device, copy=True)
         if not tensor.is_floating_point() and (table.to(tensor) != table).any():
             raise ValueError(f"{name} is a {tensor.dtype} tensor, which cannot hold {what}. Make it a float.")
+        if is_blurred(table, tensor):
+            raise ValueError(
+                f"{name} is a {tensor.dtype} tensor, whose rounding blurs {what}. Make it float64, or count "
+                "it from a nearer origin."
+            )
         tensors.append(tensor)
         tables.append(table.to(tensor))
     return Table(tensors, tables)
+
+
+def is_blurred(table: Tensor, like: Tensor) -> bool:
+    """Whether the dtype of `like` is too coarse for the differences in a table, as of Julian days."""
+    values = table[table.abs() > _FAR].double()
+    if len(values) < 2:
+        return False
+    rounding = (values.to(like.dtype) - values).abs().max()
+    return bool(0 < _BLURRING * (values.max() - values.min()) < rounding)
 
 
 def read_per_datum(value: Any, at: Times, name: str) -> Tensor:

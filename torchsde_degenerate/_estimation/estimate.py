@@ -36,6 +36,7 @@ from .result import Estimate, report
 from .search import Search
 from .unknowns import Unknowns, set_up
 
+_COARSEST_TIME = 2e-3
 _MOST_UNKNOWNS = 32  # The observed information takes their square in likelihoods.
 _MOST_DRAWS = 10**6
 _EFFECT_PATHS, _EFFECT_DRAWS = 2048, 64  # Behind a subject's mean effect, and the θ that share them.
@@ -164,6 +165,18 @@ def _effects(objective: Objective, findings: Findings, importance: Importance | 
     return objective.surface.effects(thetas, _EFFECT_PATHS // len(thetas), draw_seed(generator))
 
 
+def _check_times(parameters: Mapping[str, Tensor], ts: Tensor) -> None:
+    """A search cannot place a time whose roundings are a visible share of `ts`."""
+    first, last = float(ts[0]), float(ts[-1])
+    for name, one in parameters.items():
+        is_coarse = torch.finfo(one.dtype).eps * one.abs() > _COARSEST_TIME * (last - first)
+        if (is_coarse & (one >= first) & (one <= last)).any():
+            raise ValueError(
+                f"{name} seems to be a time, and {one.dtype} is too coarse for it between {first:.10g} and "
+                f"{last:.10g}. Use float64, or count time from a nearer origin."
+            )
+
+
 def _coordinates(
     unknowns: Unknowns,
     priors: Mapping[str, Distribution] | None,
@@ -177,6 +190,7 @@ def _coordinates(
             f"{names!s:.200}. Fix some with requires_grad_(False), or train them with an optimiser on "
             "Bridge.log_likelihood."
         )
+    _check_times(parameters, as_grid(unknowns.problem.ts))
     for what, given in {"priors": priors, "constraints": constraints}.items():
         if given is not None and not isinstance(given, Mapping):
             raise TypeError(f"{what} must be a dict by the parameters' names, {names}; got {given!r:.80}.")

@@ -166,8 +166,9 @@ class Ladder:
             if is_hopeless or _halvings(fine) < own:
                 return None
             if not self._drew_more(_MOST_NOISE * allowed * (error.rate - 1) / 1.5):
-                # What may be noise is worth one more halving, and no more.
-                return None if self.is_thorough and len(self._rungs) == 2 and is_short.any() else found
+                # What may be noise is worth one more halving, and no more. Its control is trained further.
+                is_open = is_short | (found[1] > _UNCONFIRMED * self._tolerance)
+                return None if self.is_thorough and len(self._rungs) == 2 and is_open.any() else found
 
     def _is_futile(self) -> bool:
         """Whether the next rung costs too much, or log p runs away, as when only a long step can reach y."""

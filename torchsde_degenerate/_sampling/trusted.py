@@ -16,7 +16,7 @@ from .._base.random import systematic
 from .._proposals.model import Model
 from .._smc.splitting import Marginals
 from .._smc.tally import Tally
-from .._smc.weights import HEAVIEST_TAIL, distances, normalised, tail_index
+from .._smc.weights import HEAVIEST_TAIL, distances, log_mean, normalised, tail_index
 from .drawing import Drawer, Picks
 
 _MARGIN, _MOST_GROWTH = 1.2, 8  # On the paths that seem to be missing, and their limit over those drawn.
@@ -167,7 +167,12 @@ class Sampler(Drawer):
 def is_collapsed(tally: Tally) -> bool:
     """Whether weights whose number the user chose deserve a warning."""
     is_few = tally.size < min(_LEAST_SIZE, _LEAST_SHARE * tally.drawn)
-    return is_few or (tally.drawn >= JUDGED_FROM and not tally.is_worth(1))
+    if is_few or tally.drawn >= JUDGED_FROM:
+        return is_few or not tally.is_worth(1)
+    # Few weights often miss their tail and seem even enough, but their median lies far below their mean.
+    alive = tally.log_weights[tally.log_weights.isfinite()]
+    is_skewed = float(alive.median() - log_mean(alive)) < math.log(_LEAST_SHARE)
+    return is_skewed and tally.drawn * _LEAST_SHARE > 1 and tally.size < _LEAST_SIZE / 10
 
 
 def _missing(tally: Tally, wanted: float) -> int:

@@ -25,6 +25,7 @@ from .schemes import EULER, Scheme
 _SLIVER = 1e-6  # Of a step: times this close are one, whatever their dtype.
 _HARMLESS = 1e-3  # Of a step: a move that changes nothing,
 _MOST_ROUNDING = 0.02  # and the most that rounding may be.
+_ROUND = 1 / 16  # Times on its multiples, such as mid-years, are as people write them.
 _EQUAL = 1e-8  # The relative difference of two panels that only rounding has made.
 _SHARP = 1e-4  # Of its time: a step that is under a thousand roundings of float32 long.
 _TABLES = 8  # With a number for each step of each subject.
@@ -83,7 +84,7 @@ class Grid:
         jumps = padded(steps.own_breaks, requested)
         subjects = max(len(data), len(acts), len(jumps))
         # Whether a dose comes before a datum matters however close they are, so only rounding joins them.
-        is_single = any(_fits_single(one[~torch.isin(one, requested)]) for one in (data, acts))
+        is_single = any(_fits_single(one[~torch.isin(one, requested)], _ROUND) for one in (data, acts))
         data, acts = data.expand(subjects, -1), _joined_to(data, acts, is_single).expand(subjects, -1)
         self.interventions = interventions
         breaks = _placed(padded([steps.breaks], requested), requested, data[:1])[0]
@@ -257,6 +258,7 @@ def snapped(ts: Tensor, times: Tensor) -> Tensor:
     return torch.where(is_near, nearest, times)
 
 
-def _fits_single(times: Tensor) -> bool:
+def _fits_single(times: Tensor, unit: float = 1.0) -> bool:
+    """Whether they seem to have been in float32. Multiples of `unit` would fit it anyway."""
     times = times[~times.isnan()]
-    return bool((times.float() == times).all() and (times != times.round()).any())
+    return bool((times.float() == times).all() and (times % unit != 0).any())
