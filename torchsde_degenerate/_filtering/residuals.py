@@ -32,9 +32,12 @@ def quantile_residuals(
     is_far = ((place - 0.5).abs() > 0.5 - _FEW / count) & (noise >= 0) & (tied == 0)
     if is_far.any():
         side = (place - 0.5).sign()
-        ranks = [_FEW, int(_SHOULDER * count)]
-        edge, shoulder = (side * draws).topk(ranks[1], 1).values[:, [rank - 1 for rank in ranks]].split(1, 1)
-        edge_z, shoulder_z = -ndtri(y.new_tensor(ranks) / (count + 1))
-        beyond = edge_z + (side * y - edge) * (edge_z - shoulder_z) / (edge - shoulder)
+        tail = (side * draws).topk(int(_SHOULDER * count), 1).values
+        scores = -ndtri((torch.arange(tail.shape[1]).to(y) + 0.5) / count)[:, None]
+        centred = scores - scores.mean()
+        slope = (centred * (tail - tail[:, -1:])).sum(
+            1, keepdim=True
+        ) / centred.square().sum()  # Of a QQ plot.
+        beyond = scores[_FEW] + (side * y - tail[:, _FEW, None]) / slope
         residuals = torch.where(is_far & beyond.isfinite(), side * beyond, residuals)
     return residuals.masked_fill(y.isnan(), torch.nan)[:, 0]
