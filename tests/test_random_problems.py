@@ -44,6 +44,7 @@ HARD = {
     "a thin well, and a thin layer of little noise": ("features", None, [1, 3]),
     "a noise that jumps, so that each halving moves a mean a little": ("features", None, [800020, 920003]),
     "a noise that jumps, where two coarse grids agree": ("features", None, [960001]),
+    "an evidence whose error from the steps is within a rough peak's noise": ("posterior", None, [970009]),
     "a hidden coordinate that is off where log p is not": ("linear", None, [960012]),
     "a frequency whose peak a wrong phase hides": ("estimate", None, [920025]),
     "a mode with the other sign and the opposite phase": ("posterior", None, [920006]),

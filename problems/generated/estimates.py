@@ -52,7 +52,7 @@ class Posterior:
     def __init__(self, study):
         self.study, self.words = study, study.words
         peaks = study.peaks(lambda thetas: study.log_joint(thetas, is_bounded=False))
-        self.answer = posterior(study.log_joint, peaks, 2048 if study.system.is_linear else 256)
+        self.answer = posterior(study.log_joint, peaks, 8192 if study.system.is_linear else 256)
         self._check_tails()
 
     def _check_tails(self):

@@ -14,12 +14,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .effort import PRECISION, SOUND, TRUSTED, allowed_error, log_likelihood
+from .effort import PRECISION, SOUND, TRUSTED
 from .findings import Findings, masked, unfinished
 from .halving import on_fine_steps
 from .newton import FLAT, LEVEL, Quadratic, Undefined, ascend, jackknife, principal_axes, quadratic
 from .objective import Objective
-from .refinement import Optimum, refine
+from .refinement import Optimum, measured_height, refine
 from .scans import along
 from .search import Peak, Search
 
@@ -190,19 +190,10 @@ def _examined(objective: Objective, optimum: Optimum) -> Findings:
         )
     elif not optimum.has_arrived:
         failure = "it has not come to rest. Start again from these values."
-    height, error, optimum = _measured_height(objective, optimum, theta := objective.coordinates.theta(u))
+    height, error, optimum = measured_height(objective, optimum, theta := objective.coordinates.theta(u))
     if math.isnan(height):
         failure = failure or "the weights of the paths are too uneven here to give a likelihood."
     return Findings(theta, covariance, height, failure, optimum=optimum, height_error=error)
-
-
-def _measured_height(objective: Objective, optimum: Optimum, theta: Tensor) -> tuple[float, float, Optimum]:
-    """The log likelihood at `theta` and its error, from its own run unless the `optimum` is as precise."""
-    local = optimum.local
-    if (error := float(jackknife(local.value))) < allowed_error(objective):
-        return float(local.at(objective.coordinates.u(theta)[None])[0, 0]), error, optimum
-    height, error = log_likelihood(objective, theta)
-    return height, error, optimum if math.isnan(height) else optimum.at_height(height, error)
 
 
 def _flat_axes(objective: Objective, optimum: Optimum, curvatures: Tensor, axes: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ from .mixture import Mixture, fit_mixture
 from .newton import Quadratic, Undefined, ascend, quadratic
 from .objective import Objective
 from .priors import Prior
-from .refinement import Optimum, refine
+from .refinement import Optimum, measured_height, refine
 from .search import Search
 from .weighing import Weighed, Weigher
 
@@ -258,6 +258,9 @@ def _peak(objective: Objective, local: Quadratic, optimum: Optimum | None) -> Fi
         found.optimum = optimum or refine(
             objective, local, _ROUGHLY if objective.steps is None else 2 * PRECISION
         )
+        if objective.steps is not None:  # Their error in the evidence would hide in a rough height's noise.
+            theta = objective.coordinates.theta(found.optimum.local.u + found.optimum.local.step)
+            found.optimum = measured_height(objective, found.optimum, theta)[2]
         found.height = found.optimum.local.top
     return found
 

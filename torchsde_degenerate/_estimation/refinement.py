@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .effort import PRECISION, READAPT, SOUND, add_paths, needed, noise
+from .effort import PRECISION, READAPT, SOUND, add_paths, allowed_error, log_likelihood, needed, noise
 from .newton import FEW, WIDTH, Function, Quadratic, Undefined, ascend, differences, jackknife, quadratic
 from .objective import Objective
 from .regression import regressed, regression_paths
@@ -200,3 +200,13 @@ def _corrected(objective: Objective, local: Quadratic, sides: int, known: Quadra
         2.4 * PRECISION, optimum.local.peak_error
     )
     return optimum._replace(has_arrived=optimum.has_arrived and is_near)
+
+
+def measured_height(objective: Objective, optimum: Optimum, theta: Tensor) -> tuple[float, float, Optimum]:
+    """The objective at `theta` and its error, from its own run unless the `optimum` is as precise."""
+    local, u = optimum.local, objective.coordinates.u(theta)[None]
+    if (error := float(jackknife(local.value))) < allowed_error(objective):
+        return float(local.at(u)[0, 0]), error, optimum
+    height, error = log_likelihood(objective, theta)
+    height += float(objective.log_prior(u))
+    return height, error, optimum if math.isnan(height) else optimum.at_height(height, error)
