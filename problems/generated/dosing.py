@@ -125,9 +125,14 @@ class Dosed:
         peaks = climb(function, self.truth[None])
         if not peaks or not (peaks[0].errors[3:] < self.truth.new_tensor([0.12, 0.12, 0.35])).all():
             raise Unsuitable("The data hardly determine an unknown.")
-        if not abs(self.log_likelihood(peaks[0].place[None], 2) - peaks[0].height) < 0.02:
-            raise Unsuitable("The nodes are too far apart.")
+        self.sure_log_likelihood(peaks[0].place)
         return peaks
+
+    def sure_log_likelihood(self, theta):
+        fine, coarse = (float(self.log_likelihood(theta[None], every)) for every in (1, 2))
+        if not abs(fine - coarse) < 0.02:
+            raise Unsuitable("The nodes are too far apart.")
+        return fine
 
     def events(self, doses):
         def column(name):
@@ -155,7 +160,7 @@ class Published:
 
     def __init__(self, study):
         self.study, self.words, self.design = study, study.words, study.design([3, 1, 2], int(2 * _END))
-        self.log_p = float(study.log_likelihood(study.truth[None]))
+        self.log_p = study.sure_log_likelihood(study.truth)
         shares = study.law.log_prob(study.nodes).softmax(0)
         self.means = [shares @ study.moments(*self.design, one, study.nodes)[0] for one in (1, 2, 3)]
 

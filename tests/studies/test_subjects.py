@@ -343,3 +343,12 @@ def test_a_random_effect_on_the_noise_is_not_taken_for_noise_that_vanishes():
     truth = (Normal(0, 1).log_prob(z) + Normal(0, (2 * z).exp()).log_prob(0.01 + 0 * z)).logsumexp(0)
     assert abs(bridge.log_likelihood() - truth - math.log(12 / 2400)) < 0.15
     assert not bridge._model.evidence.early_steps
+
+
+@pytest.mark.parametrize("count, gap, level", [(8, 2.0, 0.0), (4, 3.0, 1.5)])
+def test_the_sum_over_subjects_is_within_the_tolerance(count, gap, level):
+    """Each subject could bear longer steps, but their errors have one sign."""
+    at, y = gap * np.arange(1, count + 1), level + 0.1 * np.random.default_rng(0).standard_normal((40, count))
+    bridge = fit(Relaxing(sigma=1.0), ts=[0, at[-1]], at=at, y=y[..., None], noise_std=0.1)
+    expected = sum(kalman(at, own, 0.1, sigma=1.0)[0] for own in y)
+    assert float(bridge.log_likelihood().sum()) == pytest.approx(expected, abs=0.001 * y.size)

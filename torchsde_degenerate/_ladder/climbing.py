@@ -86,6 +86,10 @@ class Ladder:
         self._generator = torch.Generator(self.y.device).manual_seed(0)
         data = (~self.y.isnan()).any(2).sum(1).cpu()
         self._tolerance = (TOLERANCE_PER_DATUM * data.double()).clamp_min(TOLERANCE)
+        # A study's log p is the sum over its subjects, and has the tolerance of one series of that length.
+        self._mean_tolerance = max(
+            TOLERANCE / len(self._all), TOLERANCE_PER_DATUM * int(data.sum()) / len(data)
+        )
         coarsest = self._grid(self._ts, self._steps._replace(halvings=0))
         ends = _clock(coarsest)[:: len(grid.steps.scheme.drift_shares)]
         self._times = ends[torch.linspace(0, len(ends) - 1, _TIMES + 1, device="cpu").round().long()].unique()
@@ -148,6 +152,11 @@ class Ladder:
         gain, coarse_gain = self._gain(ts, fine), self._gain(ts, coarse)
         may_be_coarse = _halvings(coarse) >= own and coarse.blown_share <= 2 * fine.blown_share
         may_be_coarse = may_be_coarse and coarse.unresolved <= MOST_UNRESOLVED
+        if self.model.evidence.is_series and len(self.y) > 1 and fine.is_met.all():
+            mean = self._mean_error(gain * self._mean_tolerance)
+            if mean.size - mean.noise > gain * self._mean_tolerance:
+                return None
+            may_be_coarse &= bool(mean.rate * mean.size <= coarse_gain * self._mean_tolerance)
         while True:
             error, shift, allowed = self._error(), self._shift(), gain * self._tolerance
             coarse_error = error.rate * (error.size + error.noise) / coarse_gain
@@ -193,6 +202,18 @@ class Ladder:
         rungs = rungs if rungs[0].is_met[is_met].all() else rungs[-2:]
         values = torch.stack([rung.log_p.masked_fill(~is_met, 0) for rung in rungs])
         return extrapolated(values, torch.stack([rung.standard_error for rung in rungs]), self._fastest)
+
+    def _mean_error(self, allowed: float) -> Error:
+        """Of the subjects' mean log p. Paths are added until it is clear whether that is `allowed`."""
+        while True:
+            rungs = [rung for rung in self._rungs[-3:] if rung.is_met.all()]
+            values = torch.stack([rung.log_p.mean(0, True) for rung in rungs])
+            noises = torch.stack([rung.standard_error.norm(dim=0, keepdim=True) for rung in rungs])
+            error = extrapolated(values, noises / len(self.y), self._fastest)
+            is_clear = error.noise < _MOST_NOISE * allowed or error.size > allowed + 2 * error.noise
+            wanted = _MOST_NOISE * allowed * (error.rate - 1) * (len(self.y) / 2) ** 0.5
+            if is_clear or not self.is_thorough or not self._drew_more(wanted):
+                return error
 
     def _shift(self) -> float:
         """How far the last rung's moments may be from the SDE's, in sds."""
