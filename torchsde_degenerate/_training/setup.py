@@ -74,8 +74,7 @@ class Problem:
     toward: Callable[[Tensor], Any] | None = None
     tilt: bool = False
     method: str | None = "euler"
-    halvings: int = 0
-    steps: Steps | None = None  # In place of those that `method` and `halvings` choose.
+    steps: Steps | None = None  # In place of those that `method` chooses.
     per_subject: Mapping[str, Any] | None = None
     per_datum: Mapping[str, Any] | None = None
     interventions: Any = None
@@ -185,8 +184,7 @@ class Problem:
             return Steps()
         chain = chain_on(Grid(ts[[0, -1]]))
         with self._running(chain):
-            steps = first_steps(chain_on, ts, at, self._exact_values(chain))
-        return steps._replace(halvings=steps.halvings + self.halvings)
+            return first_steps(chain_on, ts, at, self._exact_values(chain))
 
     def _exact_values(self, chain: Chain) -> int:
         """At most how many a datum has."""
