@@ -284,10 +284,12 @@ def _sine(x: Vector, quarter_turns: int) -> Vector:
 
 
 def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
-    total = x.like(coefficients[-1])
-    for coefficient in coefficients[-2::-1]:
-        total = total.intrinsic("fmuladd", x, x.like(coefficient))
-    return total
+    """By Estrin's scheme, whose products do not wait for each other as Horner's do."""
+    terms = [x.like(one) for one in coefficients]
+    while len(terms) > 1:
+        pairs = [high.intrinsic("fmuladd", x, low) for low, high in zip(terms[::2], terms[1::2])]
+        terms, x = pairs + terms[2 * len(pairs) :], x * x
+    return terms[0]
 
 
 def _bits(value: float) -> int:

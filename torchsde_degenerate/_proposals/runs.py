@@ -68,7 +68,7 @@ def checked_run(
     can_raise = not model.dynamics.is_compiled or model.dynamics.code.can_fail or model.chain.change
     blown = proposal.y.new_zeros(proposal.groups, dtype=torch.long)
     faults = Faults(model.chain.move if can_raise else None, blown)
-    observers = [*observers, *[families, bottleneck] * (not is_hot), faults]
+    observers = [*observers, *([faults] * bool(can_raise) if is_hot else [families, bottleneck, faults])]
     particles = model.draw(given, proposal, count, generator, observers, steps, resample_below, is_hot)
     if audits and given.audit.needed:
         raise Incomplete(given)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ _LATE = 0.35  # A share that shows that it should have been done sooner.
 _LONGEST_STRIDE = 8  # In checkpoints.
 # These entries last for one step. Any other follows its particle through resampling.
 _OF_ONE_STEP = {"b", "sigma", "law", "noise", "log_ratio", "moved", "before", "earlier", "log_potential"}
-_OF_ONE_STEP |= {"guided", "features", "outputs", "reshaping", "twist", "log_weights", FLAG}
+_OF_ONE_STEP |= {"guided", "features", "outputs", "reshaping", "twist", "blown", "log_weights", FLAG}
 
 
 @dataclass
@@ -56,13 +56,17 @@ class System:
         first, chain, condition, proposal = self.first, self.chain, self.condition, self.proposal
         free = np.setdiff1d(np.arange(self.steps.start, self.steps.stop), list(condition.dictated))
         checkpoints = sorted(proposal.checkpoints) if self.resample_below else []
+        settling = Kernel(_settled, self.steps, {"largest": chain.largest}, on_flag=self._replace_blown)
+        if self.is_hot and not self.observers and not condition.dictated:
+            # Such a particle troubles nobody here, and each stop for one would repeat the work of all lanes.
+            settling = replace(settling, on_flag=None, names={FLAG: "blown"})
         stages = [
             Hook(_Resampler(self, checkpoints), checkpoints),
             *chain.transitions(),
             *proposal.draws(self, free),
             *condition.draws(self),
             *chain.moves(),
-            Kernel(_settled, self.steps, {"largest": chain.largest}, on_flag=self._replace_blown),
+            settling,
             *condition.updates(self),
             *proposal.twists(),
             *(stage for observer in self.observers for stage in observer.stages(self)),
