@@ -7,6 +7,7 @@ import torchsde
 from torch import nn
 
 import torchsde_degenerate as td
+from problems.generated.estimates import VALUE_SLACK
 from problems.generated.gaussian import covariance
 from problems.generated.grids import Unsuitable
 from problems.generated.judge import STANDARD_ERRORS, Verdict
@@ -125,6 +126,8 @@ class Dosed:
         peaks = climb(function, self.truth[None])
         if not peaks or not (peaks[0].errors[3:] < self.truth.new_tensor([0.12, 0.12, 0.35])).all():
             raise Unsuitable("The data hardly determine an unknown.")
+        if 1 - peaks[0].place[5].abs() < VALUE_SLACK * peaks[0].errors[5]:
+            raise Unsuitable("A correlation on its boundary, with no standard error, would be as right.")
         self.sure_log_likelihood(peaks[0].place)
         return peaks
 

@@ -137,7 +137,8 @@ class Planner:
 
     def _shortest(self, targets: Sequence[Target], last: int, floor: int) -> tuple[Window, Shape] | None:
         best: tuple[float, Window, Shape] | None = None
-        for first in sorted({min(last, max(last + 1 - length, floor)) for length in _LENGTHS}, reverse=True):
+        latest = min(last, targets[0].node - 1)
+        for first in sorted({min(latest, max(last + 1 - size, floor)) for size in _LENGTHS}, reverse=True):
             window = Window(self.chain, self.observation, first, last, tuple(targets))
             precision, shape = self._remembered(self._try, window)
             if precision >= _LEAST and (best is None or precision > 2 * best[0]):

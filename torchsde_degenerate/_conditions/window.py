@@ -43,11 +43,13 @@ class Ahead:
     Attributes:
         later: Its other steps.
         legs: For each target: the noiseless steps that lead to it, G there, and its columns.
+        lags: For each: by how many steps it comes before the window's end, as when two were merged.
         slope: G's, if the values are affine in the state that the window's one step leads to.
     """
 
     later: tuple[Step, ...]
     legs: tuple[tuple[tuple[Step, ...], Reading, tuple[int, ...]], ...]
+    lags: tuple[int, ...]
     slope: Tensor | None
 
     @classmethod
@@ -70,24 +72,25 @@ class Ahead:
             legs.append((steps(range(node, target.node), False), reading, target.columns))
             node = max(node, target.node)
         slope = window.observation.slope[None, None, window.columns] if window.is_direct else None
-        return cls(steps(range(window.first + 1, window.last + 1), True), tuple(legs), slope)
+        lags = tuple(max(0, window.last + 1 - target.node) for target in window.targets)
+        return cls(steps(range(window.first + 1, window.last + 1), True), tuple(legs), lags, slope)
 
-    def value(self, x: Tensor, groups: Tensor | None) -> Tensor:
-        """The targets' values, given the states just after the window."""
+    def value(self, x: Tensor, groups: Tensor | None, earlier: Sequence[Tensor] = ()) -> Tensor:
+        """The targets' values, given the states just after the window and after its `earlier` steps."""
         values = []
-        for steps, reading, columns in self.legs:
+        for (steps, reading, columns), lag in zip(self.legs, self.lags):
             for step in steps:
                 x = step.transition(x, groups).mean
-            values.append(reading(x, groups)[:, list(columns)])
+            values.append(reading(earlier[-lag] if lag and earlier else x, groups)[:, list(columns)])
         return values[0] if len(values) == 1 else torch.cat(values, 1)
 
     def ends(self, transition: Move, noise: Tensor) -> Tensor:
         """The targets' values, given the first step and the window's noise `(N, size)`."""
         first, *later = noise.chunk(1 + len(self.later), 1)
-        x = transition.next(first)
+        xs = [transition.next(first)]
         for step, one in zip(self.later, later):
-            x = step.transition(x, transition.groups).next(one)
-        return self.value(x, transition.groups)
+            xs.append(step.transition(xs[-1], transition.groups).next(one))
+        return self.value(xs[-1], transition.groups, xs[:-1])
 
     def slopes(self, transition: Move, noise: Tensor, step: float) -> Tensor:
         """`(N, k, size)`."""

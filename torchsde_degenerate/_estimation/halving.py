@@ -28,7 +28,7 @@ from .objective import Objective
 from .refinement import SHIFT, Optimum, refine, resumed
 
 _MOST_HALVINGS = 6
-_TRIED_DRAWS, _OFFSETS = 96, [half / 2 for half in range(-8, 9)]  # And points on a line, in posterior sds.
+_TRIED_DRAWS, _OFFSETS = 96, [half / 2 for half in range(-12, 13)]  # And points on a line, in posterior sds.
 _REMAINDER = 1.5  # A grid's error over what one halving changes: 4/3 at second order, and 2 at first.
 _SHORT = 4  # Tolerances. A halving that changes more leaves an error of over one, even at second order.
 _WIDTH = 0.05  # The change of a standard error, as a share of it, from which the steps are halved again.

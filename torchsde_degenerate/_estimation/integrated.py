@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -38,25 +37,7 @@ def is_integrable(unknowns: Unknowns) -> bool:
     if not 0 < sum(one.tensor.numel() for one in effects) <= _MOST_EFFECTS:
         return False
     is_noise_fixed = all(one.tensor is not unknowns.problem.noise_std for one in effects)
-    return _is_noiseless(unknowns) or is_noise_fixed and is_gaussian(unknowns.model, ())
-
-
-def _is_noiseless(unknowns: Unknowns) -> bool:
-    """σ must be zero at every state, time and θ, and for every subject."""
-    model, effects = unknowns.model, unknowns.problem.effects
-    observation, dynamics = model.evidence.observed, model.dynamics
-    with model.running():
-        noise = observation.noise_at(torch.arange(len(model.evidence.nodes), device=model.data.device))
-        if model.chain.start.is_drawn or ((noise.transpose(0, 1) == 0) & ~model.data.isnan()).any():
-            return False
-        varied = [
-            *unknowns.parameters,
-            *model.chain.context.by_subject.tensors,
-            *(one.tensor for one in effects),
-        ]
-        is_constant = dynamics.degrees([0, 1, *dynamics.code.inputs(varied)])[1] <= 0
-        x = dynamics.parted(observation.pool.states[:1])[0]
-        return is_constant and not dynamics.diffusion(dynamics.times[0], x).values().any()
+    return unknowns.is_noiseless or is_noise_fixed and is_gaussian(unknowns.model, ())
 
 
 class IntegratedSurface(Surface):
@@ -178,9 +159,8 @@ class IntegratedSurface(Surface):
             size = max(1, MOST_PATHS // len(self.model.data))
             return torch.cat([self._defined(work, some, ()) for some in thetas.split(size)])
 
-    @cached_property
-    def _integrand(self) -> Callable[[Model], Integrand]:
-        return partial(Integrand, has_noise=not _is_noiseless(self.unknowns))
+    def _integrand(self, model: Model) -> Integrand:
+        return Integrand(model, not self.unknowns.is_noiseless)
 
     def _settle(self, theta: Tensor) -> None:
         peaks = self._climbed(theta, self._peaks, _SETTLING)

@@ -1,21 +1,23 @@
-"""Kalman's filter on the chain's own steps, for a model that its graph shows to be linear and Gaussian.
+"""Kalman's filter, for a model that its graph shows to be linear and Gaussian.
 
-An SDE that does not read the time repeats one panel from one datum to the next. That is raised to its power
-by squaring, so that short steps cost little.
+An SDE that does not read the time goes from one datum or intervention to the next by its exact law, which
+scaling and squaring gives however stiff it is (Moler and Van Loan, 2003). Any other takes the chain's steps.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from .._base.linalg import for_rows, identity_like, symmetric
-from .._compile.scan import Kernel, Scan
+from .._base.linalg import for_rows, identity_like, matvec, symmetric
+from .._compile.scan import FLAG, Kernel, Scan, Stages
 from .._compile.state import State
+from .._compile.trees import Grouped
 from .._conditions.gaussian import Noisy
 from .._proposals.model import Model
 from .._sde.calls import in_double
@@ -23,6 +25,9 @@ from .._sde.chain import START, Chain
 from .._sde.transitions import Step
 
 _FAR = 2.0**50  # A line has one slope at any distance, and a long one loses the fewest digits.
+_ORDER, _LEAST_SQUARINGS = 4, 5  # Together they leave a relative error of about 1e-7.
+_MOST_SQUARINGS = 200
+_EQUAL = 1e-8  # The relative difference of two intervals that only rounding has made.
 
 
 def is_gaussian(model: Model, effects: Sequence[Tensor]) -> bool:
@@ -48,20 +53,24 @@ class FinalLaw(NamedTuple):
     total: Tensor
 
 
-class _Map(NamedTuple):
-    """From x to N(A x + a, Q)."""
+class _Rates(NamedTuple):
+    """The drift A x + a, and the noise's covariance Q in a unit of time."""
 
     A: Tensor
     a: Tensor
     Q: Tensor
 
-    def then(self, later: _Map) -> _Map:
-        return _Map(later.A @ self.A, *later.applied(self.a, self.Q))
+
+class _Map(NamedTuple):
+    """From x to N(x + E x + a, Q). Over a short time, I + E would lose the digits of E."""
+
+    E: Tensor
+    a: Tensor
+    Q: Tensor
 
     def applied(self, mean: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
-        return (self.A @ mean[..., None])[..., 0] + self.a, symmetric(
-            self.A @ covariance @ self.A.mT + self.Q
-        )
+        A = self.E + identity_like(self.E)
+        return mean + matvec(self.E, mean) + self.a, symmetric(A @ covariance @ A.mT + self.Q)
 
 
 def filtered(model: Model, mean: Tensor, covariance: Tensor, z: Tensor) -> FinalLaw:
@@ -70,36 +79,31 @@ def filtered(model: Model, mean: Tensor, covariance: Tensor, z: Tensor) -> Final
         raise ValueError("A noise_std has become zero.")
     # Paths average over their roundings, but here those would make the likelihood rough.
     term.potential = in_double(term.potential)
-    firsts, later, applied, squared = _schedule(model.chain)
-    used = np.union1d(firsts, later)
-    stages = [
-        *(
-            Kernel(_stepped, np.intersect1d(steps, used), {"step": in_double(one)})
-            for steps, one in model.chain.kinds()
-        ),
-        Kernel(_begun, firsts),
-        Kernel(_composed, later),
-        Kernel(_applied, applied),
-        Kernel(_squared, squared),
-        term.kernel(_updated),
-    ]
+    chain = model.chain
+    if chain.dynamics.reads_time or chain.grid.steps.are_given:
+        moves: Stages = [Kernel(_stepped, steps, {"step": in_double(one)}) for steps, one in chain.kinds()]
+    else:
+        moves = _exact_moves(chain)
+    stages = [*moves, term.kernel(_updated)]
     state = State(len(z), z.device, mean=mean, covariance=covariance, z=z, total=torch.zeros_like(mean[:, 0]))
     state = Scan(stages, state, range(START, term.nodes[-1]), is_hot=True).run()
     return FinalLaw(*(state[name] for name in FinalLaw._fields))
 
 
-def _schedule(chain: Chain) -> list[np.ndarray]:
-    """The steps that begin a run's first panel, and its others. Then those that apply it, and square it."""
-    stages = len(chain.grid.steps.scheme.drift_shares)
-    firsts = np.arange(0, chain.dynamics.K, stages) if chain.dynamics.reads_time else chain.grid.run_starts
-    counts = np.diff(firsts, append=chain.dynamics.K) // stages
-    powers = np.arange(int(counts.max()).bit_length())
-    steps, digits = firsts[:, None] + stages - 1 + powers, counts[:, None] >> powers
+def _exact_moves(chain: Chain) -> Stages:
+    """Each is taken at the first step after a datum or at an intervention. Equal ones share their map."""
+    changed, step = np.flatnonzero(chain.is_changed), in_double(chain.steps())
+    ends = np.union1d(changed, [0, *chain.grid.nodes])
+    firsts, lengths = ends[:-1], chain.grid.drift_clock[ends].diff(dim=0)
+    is_same = lengths[1:].isclose(lengths[:-1], _EQUAL, 0).all(1).numpy()
+    rows = np.flatnonzero(np.append(True, ~is_same)[: len(firsts)])
+    table = Grouped(lengths[..., None].to(step.h), chain.context.subjects)
     return [
-        firsts,
-        (firsts[:, None] + np.arange(1, stages)).ravel(),
-        steps[digits % 2 > 0],
-        steps[digits > 1],
+        Kernel(_at_instant, [0], {"step": step.instant()}),
+        Kernel(_changed, changed, {"step": in_double(chain.steps(False, len(changed) > 0))}),
+        Kernel(_scaled, firsts[rows], {"length": table}, rows),
+        Kernel(_squared, firsts[rows], repeats=_MOST_SQUARINGS),
+        Kernel(_applied, firsts),
     ]
 
 
@@ -115,27 +119,50 @@ def _line(values: Tensor, lanes: int) -> tuple[Tensor, Tensor]:
     return values[:, 0], (values[:, 1:] - values[:, :1]).mT / _FAR
 
 
-def _stepped(step: Step, mean: Tensor, z: Tensor) -> dict[str, _Map]:
-    (b, sigma), h, n = step.at(_points(mean, z), None), for_rows(step.h, mean).to(mean), mean.shape[1]
+def _rates(step: Step, mean: Tensor, z: Tensor) -> _Rates:
+    (b, sigma), n = step.at(_points(mean, z), None), mean.shape[1]
     (b, slopes), F = _line(b[:, :n], len(mean)), sigma.matrix().to(mean)[:: n + 1, :n]
-    Q = (h[..., None] * F @ F.mT).expand_as(slopes)
-    return {"one": _Map(identity_like(mean) + h[..., None] * slopes, h * b, Q)}
+    return _Rates(slopes, b, (F @ F.mT).expand_as(slopes))
 
 
-def _begun(one: _Map) -> dict[str, _Map]:
-    return {"power": one}
+def _stepped(step: Step, mean: Tensor, covariance: Tensor, z: Tensor) -> dict[str, Tensor]:
+    (A, a, Q), h = _rates(step, mean, z), for_rows(step.h, mean).to(mean)
+    return _applied(_Map(h[..., None] * A, h * a, h[..., None] * Q), mean, covariance)
 
 
-def _composed(power: _Map, one: _Map) -> dict[str, _Map]:
-    return {"power": power.then(one)}
+def _at_instant(step: Step, mean: Tensor, z: Tensor) -> dict[str, _Rates]:
+    return {"rates": _rates(step, mean, z)}
 
 
-def _applied(power: _Map, mean: Tensor, covariance: Tensor) -> dict[str, Tensor]:
-    return dict(zip(FinalLaw._fields, power.applied(mean, covariance)))
+def _changed(step: Step, mean: Tensor, covariance: Tensor, z: Tensor) -> dict[str, Tensor]:
+    before, effects = (points := _points(mean, z)).tensor_split([step.size], 1)
+    moves = pad(step.changed(before, effects, None) - before, (0, mean.shape[1] - step.size))
+    a, E = _line(moves.to(points), len(mean))
+    return _applied(_Map(E, a, torch.zeros_like(E)), mean, covariance)
 
 
-def _squared(power: _Map) -> dict[str, _Map]:
-    return {"power": power.then(power)}
+def _scaled(length: Grouped, rates: _Rates) -> dict[str, Any]:
+    """Taylor's series, over the time that so many `squarings` bring to that `length`."""
+    A, a, Q = rates
+    whole = for_rows(length.of(None), a)
+    squarings = (A.abs().sum((1, 2))[:, None] * whole).clamp_min(1).log2().ceil() + _LEAST_SQUARINGS
+    h = (whole / 2**squarings)[..., None]
+    terms = total = _Map(h * A, h[..., 0] * a, h * Q)
+    for order in range(2, _ORDER + 1):
+        factor = h / order * A
+        terms = _Map(factor @ terms.E, matvec(factor, terms.a), 2 * symmetric(factor @ terms.Q))
+        total = _Map(*map(torch.add, total, terms))
+    return {"move": total, "squarings": squarings[:, 0]}
+
+
+def _squared(move: _Map, squarings: Tensor) -> dict[str, Any]:
+    twice, is_due = _Map(2 * move.E + move.E @ move.E, *move.applied(move.a, move.Q)), squarings > 0
+    kept = (torch.where(is_due.view(-1, *[1] * (old.ndim - 1)), new, old) for new, old in zip(twice, move))
+    return {"move": _Map(*kept), "squarings": squarings - 1, FLAG: squarings > 1}
+
+
+def _applied(move: _Map, mean: Tensor, covariance: Tensor) -> dict[str, Tensor]:
+    return dict(zip(FinalLaw._fields, move.applied(mean, covariance)))
 
 
 def _updated(

@@ -176,14 +176,16 @@ def quadratic(
     for _ in range(_MOST_FRAMES):
         try:
             local = differences(function, local, frame, sides, width > 2 * WIDTH)
-        except Undefined as undefined:
-            if (refusals := refusals + 1) > _MOST_REJECTIONS or not undefined.is_defined_there:
-                raise
+            excess = (frame @ (own := local.frame(width)).inverse()).norm(dim=1).max()
+        except (Undefined, torch.linalg.LinAlgError) as error:  # Unstable steps give vast curvatures.
+            is_defined_there = getattr(error, "is_defined_there", True)
+            if (refusals := refusals + 1) > _MOST_REJECTIONS or not is_defined_there:
+                raise Undefined(is_defined_there) from error
             frame = frame / 8
             continue
-        used, frame = frame, local.frame(width)
-        if (used @ frame.inverse()).norm(dim=1).max() < _TOO_WIDE:
+        if excess < _TOO_WIDE:
             break
+        frame = own
     return local
 
 

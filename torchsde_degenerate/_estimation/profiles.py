@@ -52,21 +52,18 @@ def _halve(objective: Objective, peak: Quadratic, sides: list[_Side]) -> list[_S
     """Trace again the ends that shorter steps move. Gives those that never rest, and leaves them open."""
     for remaining in reversed(range(_MOST_HALVINGS + 1)):
         sides = [side for side in sides if not side.is_open]
-        if not sides or not objective.is_smooth or not objective.may_halve:
+        if not sides or not objective.is_smooth or objective.steps is None:
             return []
         grid, points = objective.grid, torch.stack([one[2].u for side in sides for one in side.points])
-        coarse = objective.approximate(points)[:, 0]
+        coarse, may_trace = objective.approximate(points)[:, 0], remaining and objective.may_halve
         objective.halve()
         changes = (objective.approximate(points)[:, 0] - coarse).split([len(side.points) for side in sides])
-        # Steps that are nearly unstable also give false values short of the end, and past it none at all.
-        rests = [((own - own[0]).abs() <= _CLOSE * side.goal).tolist() for side, own in zip(sides, changes)]
-        moved = [(side, own) for side, own in zip(sides, rests) if not own[-1]]
-        sides, objective.grid = [side for side, _ in moved], objective.grid if moved else grid
-        for side, own in moved:
-            kept = [one for one, rests in zip(side.points[1:], own[1:]) if rests and one[1] < side.goal / 2]
-            side.points = [side.points[0], *kept]
-            if remaining:
-                side.trace()
+        sides = [side for side, own in zip(sides, changes) if side.forgets_end(own - own[0])]
+        objective.grid = objective.grid if sides and may_trace else grid
+        if not may_trace:
+            break
+        for side in sides:
+            side.trace()
     return sides
 
 
@@ -112,7 +109,10 @@ class _Side:
 
     @property
     def is_open(self) -> bool:
-        return max(root for _, root, _ in self.points) < self.goal - _CLOSE
+        return not any(self._is_past(root) for _, root, _ in self.points)
+
+    def _is_past(self, root: float) -> bool:
+        return root >= self.goal - _CLOSE
 
     def trace(self) -> None:
         for _ in range(_MOST_POINTS):
@@ -122,6 +122,21 @@ class _Side:
             if not self.is_open and abs(self._next() - place) < _CLIFF * place:
                 return
             self.points.append(self._point(self._next()))
+
+    def forgets_end(self, gains: Tensor) -> bool:
+        """Whether shorter steps, on which its points have those `gains`, move it. Sound inner points stay.
+
+        Steps that become unstable make a cliff, so the nearest point beyond the end must stay beyond it.
+        """
+        rests = (gains.abs() <= _CLOSE * self.goal).tolist()
+        _, root, gain = min(
+            (*one[:2], gain) for one, gain in zip(self.points, gains.tolist()) if self._is_past(one[1])
+        )
+        if rests[-1] and not (gain > 0 and not root**2 - 2 * gain > (self.goal - 2 * _CLOSE) ** 2):
+            return False
+        inner = zip(self.points[1:], rests[1:])
+        self.points[1:] = [one for one, is_sound in inner if is_sound and one[1] < self.goal / 2]
+        return True
 
     def end(self) -> float:
         place, _, local = self.points[-1]
@@ -171,15 +186,16 @@ class _Side:
         for i in (self.is_held & (direction == 0)).nonzero()[:, 0].tolist():
             moves = starts.new_tensor([sign * one for one in _INWARDS for sign in (1, -1)])
             starts = torch.cat([starts, along(starts[0], i, self.peak.u[i] + moves)])
-        u = starts[penalised(starts)[:, 0].argmax()] if len(starts) > 2 or place > 0.5 else starts[0]
+        u = starts[penalised(starts)[:, 0].argmax()]
         if not start:
             local = replace(local, information=local.information[:1] + stiffness * direction.outer(direction))
             local = replace(local, value=local.value[:1], gradient=0 * local.gradient[:1])
         try:
             local = ascend(penalised, quadratic(penalised, u, local, sides=0), _NEAR, _MOST_STEPS)
         except Undefined:
-            return place, math.inf, local
-        local = replace(local, u=local.u + local.step, value=local.at((local.u + local.step)[None])[0])
+            return place, math.inf, replace(local, u=u)
+        if local.distance < 1:  # Further off, the climb has stalled and its quadratic promises nothing.
+            local = replace(local, u=local.u + local.step, value=local.at((local.u + local.step)[None])[0])
         fall = float(self.peak.value[0] - local.value[0] - penalty(local.u))
         reached = float(self._place(local.u))
         # A tied parameter may have come to its bound, short of `place`.

@@ -87,8 +87,9 @@ class Surface:
         self.subsets, self.linearises_once, self._failures = list[Subset](), False, 0
         # A line through a jump in a random effect, as in a lag, would give a likelihood with false peaks.
         self.is_smooth = not self.model.dynamics.jumps_in(one.tensor for one in problem.effects)
-        # Nothing that is drawn counts, if every step ends on a datum that is the whole state.
-        self.is_exact = unknowns.has_independent_intervals and self.model.dynamics.K == 1 and not keeps_paths
+        # Nothing that is drawn counts in an ODE, or if every step ends on a datum that is the whole state.
+        is_pinned = unknowns.has_independent_intervals and self.model.dynamics.K == 1
+        self.is_exact = (is_pinned or unknowns.is_noiseless and not problem.effects) and not keeps_paths
         with self.running():
             for rows in self.model.evidence.alike(self.model.data):
                 model = self.model.for_rows(self.model.data, rows)

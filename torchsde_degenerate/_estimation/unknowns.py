@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -115,6 +116,20 @@ class Unknowns:
                     "An unknown moves a brief input that a clock among the states switches on. Write that "
                     "input in t, or fix the unknown with requires_grad_(False)."
                 )
+
+    @cached_property
+    def is_noiseless(self) -> bool:
+        """Whether σ is zero at every state, time and θ, with a fixed start and no exact datum."""
+        model, observation, dynamics = self.model, self.model.evidence.observed, self.model.dynamics
+        with model.running():
+            noise = observation.noise_at(torch.arange(len(model.evidence.nodes), device=model.data.device))
+            if model.chain.start.is_drawn or ((noise.transpose(0, 1) == 0) & ~model.data.isnan()).any():
+                return False
+            effects = (one.tensor for one in self.problem.effects)
+            varied = [*self.parameters, *model.chain.context.by_subject.tensors, *effects]
+            is_constant = dynamics.degrees([0, 1, *dynamics.code.inputs(varied)])[1] <= 0
+            x = dynamics.parted(observation.pool.states[:1])[0]
+            return is_constant and not dynamics.diffusion(dynamics.times[0], x).values().any()
 
     @property
     def subject_names(self) -> tuple[str, ...]:

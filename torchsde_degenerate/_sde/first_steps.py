@@ -33,6 +33,10 @@ _MOST_HALVINGS = 12
 _MOST_GROWTH = 1e6  # Of a trial path, beyond which its steps were unstable.
 _FUTILE_HALVINGS = 4  # After which paths that still blow up in mid-course are taken to do so in the SDE too.
 _MOST_STAGES, _LINKS_PER_STAGE = 16, 4  # Of a landing, and through how many coordinates one carries noise.
+_DEEP, _FIRST_PANELS = (
+    3,
+    4,
+)  # With so many coordinates that lack noise, the first of `ts` takes so many panels.
 
 
 def first_steps(
@@ -53,10 +57,16 @@ def first_steps(
     x = chain.start.draw(max(8, min(_PATHS, paths_within_budget(64 * (n + d)))), generator).double()
     steps = with_breaks(Steps(SPLITTING, longest), chain_on, ts, at)
     longest, x = _stable(chain_on, ts, steps, x, at is not None)
-    halvings = 0
+    halvings, without = 0, _noiseless_coordinates(chain, x)
+    if without >= _DEEP and len(ts) > 2 and (first := float(ts[1] - ts[0])) < _FIRST_PANELS * longest:
+        # Noise takes several steps to reach the last of them, and the ladder judges no state so early.
+        early = (float(ts[0]) + first * j / _FIRST_PANELS for j in range(1, _FIRST_PANELS))
+        steps = steps._replace(breaks=tuple(sorted({*steps.breaks, *early})))
     if exact_values and (gaps > 0).any():
         stages = len(SPLITTING.drift_shares) * math.ceil(float(gaps[gaps > 0].min()) / longest - 1e-3)
-        halvings = math.ceil(math.log2(max(1, _stages_to_land(chain, x, exact_values) / max(stages, 1))))
+        # A bound on the steps whose noise moves that many values apart.
+        needed = min(without + 1, exact_values + math.ceil(without / _LINKS_PER_STAGE), _MOST_STAGES)
+        halvings = math.ceil(math.log2(max(1, needed / max(stages, 1))))
     return steps._replace(longest=longest, halvings=halvings)
 
 
@@ -150,12 +160,11 @@ def _sound_panels(coarse: Chain, fine: Chain, x: Tensor) -> tuple[int, Tensor]:
     return coarse.dynamics.K // stages, x
 
 
-def _stages_to_land(chain: Chain, x: Tensor, values: int) -> int:
-    """A bound on the steps whose noise moves that many values apart, through the coordinates with none."""
+def _noiseless_coordinates(chain: Chain, x: Tensor) -> int:
+    """The size of the state, less the rank of σ."""
     sigma = chain.at(0, x[:8])[1]
     if chain.dynamics.diagonal:
         rank = int((zeroed(sigma.values()) != 0).sum(1).max())
     else:
         rank = int(row_basis(zeroed(sigma.matrix()).to(chain.dynamics.like)).any(1).sum(0).max())
-    without = chain.dynamics.n - rank
-    return min(without + 1, values + math.ceil(without / _LINKS_PER_STAGE), _MOST_STAGES)
+    return chain.dynamics.n - rank

@@ -10,10 +10,8 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Sequence
-from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -26,7 +24,6 @@ _SLIVER = 1e-6  # Of a step: times this close are one, whatever their dtype.
 _HARMLESS = 1e-3  # Of a step: a move that changes nothing,
 _MOST_ROUNDING = 0.02  # and the most that rounding may be.
 _ROUND = 1 / 16  # Times on its multiples, such as mid-years, are as people write them.
-_EQUAL = 1e-8  # The relative difference of two panels that only rounding has made.
 _SHARP = 1e-4  # Of its time: a step that is under a thousand roundings of float32 long.
 _TABLES = 8  # With a number for each step of each subject.
 
@@ -133,15 +130,6 @@ class Grid:
     @property
     def shown_times(self) -> Tensor:
         return self.drift_clock[self.shown, 0]
-
-    @cached_property
-    def run_starts(self) -> np.ndarray:
-        """The steps that begin runs of equal panels, within which nothing is observed or changed."""
-        stages = len(self.steps.scheme.drift_shares)
-        lengths, changes = self.drift_clock[::stages].diff(dim=0), self.changes[:-1:stages].any(1)
-        is_same = lengths[1:].isclose(lengths[:-1], _EQUAL, 0).all(1) & ~changes[1:] & ~changes[:-1]
-        starts = np.union1d(stages * (1 + np.flatnonzero(~is_same.numpy())), [0, *self.nodes])
-        return starts[starts < len(self.ts) - 1]
 
     def spread_out(self, values: Tensor, filler: Tensor | float = math.nan) -> Tensor:
         """Values `(B, M, ...)` that go with `at`, as `(B, nodes, ...)`."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -98,6 +98,12 @@ class Step:
                 due = due[torch.arange(len(states), device=due.device) * len(due) // len(states)]
             states = torch.where(for_rows(due, states)[:, None], after, states)
         return states
+
+    def instant(self) -> Step:
+        """One of length zero, whose b and σ are the SDE's own."""
+        lengths = self.lengths.values[:1, :1].clone()
+        lengths[..., :2], lengths[..., 2:4] = 0, 1
+        return replace(self, lengths=self.lengths._replace(values=lengths))
 
     def transition(self, x: Tensor, groups: Tensor | None = None) -> Transition:
         return self.made(x, *self.at(x, groups), groups)

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._base.calculus import magnitude, spread
 from .._base.errors import TooCoarse
 from .._base.limits import POOL_VALUES, check_memory, paths_within_budget
-from .._base.random import quick_normal
+from .._base.random import normal, quick_normal
 from .._conditions.observation import Observation, Pool
 from .._proposals.defensive import amplified_noise
 from .._sde.chain import Chain
@@ -22,10 +22,12 @@ _PATHS, _SERIES_PATHS = 2048, 256
 _SERIES_STEPS = (20, 400)  # The fewest and the most that show what the G of a series is like.
 _MOST_BLOWN = 0.01  # The share of the SDE's own paths that may blow up. In a series, the data hold them back.
 _MOST_BLOWN_IN_SERIES = 0.5
-_LEAST_ROUNDINGS = 20  # That the spread of paths must span.
+_LEAST_ROUNDINGS, _LEAST_NOISE = 20, 4  # Roundings that the spread of paths must span, and a noise_std.
+_OFFSET = 1e-4  # Of a spread: a rounding that only a far origin gives. Data may be sharper than any other.
+_NUDGE, _LEAST_DIGITS = 8, 100  # Roundings by which a state is moved, and that a likelihood's argument spans.
 _CHEAP_RANK = 8  # Up to this many channels, P costs little for each path.
 _PROBED = 64  # The paths on which σ is inspected.
-_OFTEN = 0.1  # The share of them on which σ must have a kernel for P to be worth applying.
+_OFTEN = 0.1  # A share of states that counts, as where σ has a kernel.
 
 
 class Trial(NamedTuple):
@@ -84,8 +86,9 @@ def _explain_blow_up(chain: Chain, xs: Tensor) -> None:
 
 
 def check_resolution(chain: Chain, pool: Pool, observation: Observation | None) -> None:
-    """Refuse paths whose spread is lost in the rounding of the dtype that the user's code sees."""
+    """Refuse paths whose spread or data are lost in the rounding of the dtype that the user's code sees."""
     eps, states = torch.finfo(chain.dynamics.like.dtype).eps, pool.states[: pool.usual]
+    remedy = "Use float64, or subtract" if eps > torch.finfo(torch.float64).eps else "Subtract"
     pairs = [(spread(states), magnitude(states), "the state", any)]
     if observation is not None and not observation.tilt:
         g = observation.g[: observation.pool.usual]
@@ -93,11 +96,33 @@ def check_resolution(chain: Chain, pool: Pool, observation: Observation | None) 
     for spreads, sizes, name, enough in pairs:
         resolved = (spreads > _LEAST_ROUNDINGS * eps * sizes)[spreads > 0].tolist()
         if resolved and not enough(resolved):
-            remedy = "Use float64, or subtract" if eps > torch.finfo(torch.float64).eps else "Subtract"
             raise ValueError(
                 f"The noise moves {name} by no more than a few roundings of {chain.dynamics.like.dtype}: its "
                 f"spread is {spreads.tolist()!s:.80} around {sizes.tolist()!s:.80}. {remedy} the offset."
             )
+    if observation is not None and (blur := _blur(observation)):
+        raise ValueError(
+            f"The state is so far from zero that one rounding of {chain.dynamics.like.dtype} moves observe by "
+            f"{blur:.2g}, which these data would show. {remedy} the offset."
+        )
+
+
+def _blur(observation: Observation) -> float:
+    """The rounding of a column of G that is too coarse for its noise, or that cancellation has magnified."""
+    (x, usual), eps = observation.pool, observation.eps
+    if observation.tilt or not observation.dtype.is_floating_point:
+        return 0.0
+    if observation.is_scored.any():
+        nudge = _NUDGE * eps * x[:usual] * normal(x[:usual].shape, x, torch.Generator().manual_seed(0))
+        moves = ((observation.value(x[:usual] + nudge) - (g := observation.g[:usual])) / _NUDGE).abs()
+        is_lost = (moves * _LEAST_DIGITS > g.abs()) & (g != 0) & ~observation.is_label
+        if is_lost.any(1).double().mean() > _OFTEN:
+            return float(moves[is_lost].median())
+    if not observation.has_noise_std:
+        return 0.0
+    noise, rounding = observation.noise_at(x.new_zeros(1).long()).amax((0, 1)), eps * observation.size
+    is_blurred = (noise > 0) & (rounding > noise / _LEAST_NOISE) & (rounding > _OFFSET * observation.scale)
+    return float((rounding * is_blurred).max())
 
 
 def needs_projection(chain: Chain, xs: Tensor) -> bool:
