@@ -36,7 +36,7 @@ from .result import Estimate, report
 from .search import Search
 from .unknowns import Unknowns, set_up
 
-_COARSEST_TIME = 2e-3
+_COARSEST_TIME = 2e-3  # Of the span: the rounding of an unknown time, beyond which it cannot be placed.
 _MOST_UNKNOWNS = 32  # The observed information takes their square in likelihoods.
 _MOST_DRAWS = 10**6
 _EFFECT_PATHS, _EFFECT_DRAWS = 2048, 64  # Behind a subject's mean effect, and the θ that share them.

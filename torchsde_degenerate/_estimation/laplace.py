@@ -145,9 +145,8 @@ def on_lattice(log_joint: Integrand, shifts: Tensor, spacing: float) -> tuple[Te
     The trapezoid rule at a random shift is unbiased, and needs no peak.
     """
     count = math.ceil(2 * LATTICE_REACH / spacing)
-    z = (spacing * (shifts[..., None] + torch.arange(count, device=shifts.device) - count / 2)).flatten(1)[
-        ..., None
-    ]
+    places = shifts[..., None] + torch.arange(count, device=shifts.device) - count / 2
+    z = spacing * places.view(len(shifts), -1, 1)
     values = log_joint(torch.arange(len(z), device=z.device), z)
     return z, values + math.log(count * spacing / math.sqrt(math.tau))
 

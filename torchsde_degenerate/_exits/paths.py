@@ -215,12 +215,13 @@ def stable_halvings(
         return 0
     nodes = Nodes.of(process, values, 0, rows)
     for halvings in range(_MOST_STABLE + 1):
-        if (excess := TrialPaths(process, nodes, values, halvings).stiffness()) > 1:
+        paths = TrialPaths(process, nodes, values, halvings)
+        if (excess := paths.stiffness()) > 1:
             continue
         if process.is_linear:
             return halvings
         found = pilot(process, nodes, values, halvings, generator)
-        excess = TrialPaths(process, nodes, values, halvings).stiffness(found.paths)
+        excess = paths.stiffness(found.paths)
         is_lost = (found.values == -math.inf) & (nodes.influences(found.values, "amax") > 0)
         if excess <= 1 and (halvings >= _MOST_IF_LOST or not is_lost.any()):
             return halvings

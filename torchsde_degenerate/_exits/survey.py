@@ -16,7 +16,7 @@ from .process import ROUNDING, Process
 from .simulation import LOST, Fates, check_defined, first_halvings, some_trials, wander
 from .trials import INSIDE, Exits
 
-_PATHS, _FINER = 256, 4  # Trial paths, and the further halvings on which any that were lost are tried.
+_PATHS, _FINER = 256, 4  # Trial paths, and the least halvings of a second try if any were lost.
 _LEAST_UNIT = 0.01  # Of a coordinate's size, so that a nudge survives float32.
 _NEAR, _BENT = 2**-10, 0.25  # Of the way to an exit, and by how much its slope may change so near to it.
 
@@ -26,14 +26,10 @@ def surveyed(problem: Problem, exits: Exits) -> Process:
         _check_times(process)
         _check_starts(process)
         trials = some_trials(process, _PATHS)
-        for halvings in (
-            (first := first_halvings(process, trials)),
-            max(first + 1, _FINER),
-            max(first + 2, 2 * _FINER),
-        ):
-            fates = wander(
-                process, trials, _PATHS // len(trials), halvings, make_generator(0, process.clock.device)
-            )
+        first = first_halvings(process, trials)
+        for halvings in first, max(first + 1, _FINER), max(first + 2, 2 * _FINER):
+            generator = make_generator(0, process.clock.device)
+            fates = wander(process, trials, _PATHS // len(trials), halvings, generator)
             if not (fates.exits == LOST).any():
                 break
         check_defined(fates)

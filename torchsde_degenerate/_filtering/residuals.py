@@ -34,10 +34,8 @@ def quantile_residuals(
         side = (place - 0.5).sign()
         tail = (side * draws).topk(int(_SHOULDER * count), 1).values
         scores = -ndtri((torch.arange(tail.shape[1]).to(y) + 0.5) / count)[:, None]
-        centred = scores - scores.mean()
-        slope = (centred * (tail - tail[:, -1:])).sum(
-            1, keepdim=True
-        ) / centred.square().sum()  # Of a QQ plot.
+        centred = scores - scores.mean()  # The tail goes on along the line of its QQ plot.
+        slope = (centred * (tail - tail[:, -1:])).sum(1, keepdim=True) / centred.square().sum()
         beyond = scores[_FEW] + (side * y - tail[:, _FEW, None]) / slope
         residuals = torch.where(is_far & beyond.isfinite(), side * beyond, residuals)
     return residuals.masked_fill(y.isnan(), torch.nan)[:, 0]

@@ -169,10 +169,11 @@ def is_collapsed(tally: Tally) -> bool:
     is_few = tally.size < min(_LEAST_SIZE, _LEAST_SHARE * tally.drawn)
     if is_few or tally.drawn >= JUDGED_FROM:
         return is_few or not tally.is_worth(1)
+    if tally.drawn * _LEAST_SHARE <= 1 or tally.size >= _LEAST_SIZE / 10:
+        return False
     # Few weights often miss their tail and seem even enough, but their median lies far below their mean.
     alive = tally.log_weights[tally.log_weights.isfinite()]
-    is_skewed = float(alive.median() - log_mean(alive)) < math.log(_LEAST_SHARE)
-    return is_skewed and tally.drawn * _LEAST_SHARE > 1 and tally.size < _LEAST_SIZE / 10
+    return float(alive.median() - log_mean(alive)) < math.log(_LEAST_SHARE)
 
 
 def _missing(tally: Tally, wanted: float) -> int:

@@ -118,7 +118,7 @@ def _guided(rows: Tensor, model: Model, negligible: float, earlier: Model | None
     check_start_tail(bare, generator)
     pilot = explorer = run_pilot(bare, _PILOT_PATHS, generator)
     if not _is_linear(bare, given):
-        pilot, explorer = _explored(pilot, smoother.prior, negligible, generator, earlier)
+        pilot, explorer = _explored(pilot, smoother, negligible, generator, earlier)
         explorer = _second_opinion(pilot, explorer, given, generator)
     is_poor = pilot.cost > max(_UNEVEN_TOTAL, SMOOTH * len(pilot.costs))
     if has_poor_guide := is_poor or _lacks_a_mode(pilot, explorer, max(negligible, _MOST_STRAYED)):
@@ -190,16 +190,16 @@ def _second_opinion(pilot: Pilot, explorer: Pilot, given: Given, generator: torc
 
 
 def _explored(
-    pilot: Pilot, prior: Belief, negligible: float, generator: torch.Generator, earlier: Model | None
+    pilot: Pilot, smoother: Smoother, negligible: float, generator: torch.Generator, earlier: Model | None
 ) -> tuple[Pilot, Pilot]:
     """A pilot with all the modes that smoothers find, if there is any sign of them, and one that explores."""
     model, folds = pilot.model, pilot.model.evidence.observed.folds
     explorer = run_pilot(replace(model, shares=_EXPLORING), _EXPLORING_PATHS, generator)
-    has_far_start = far_starts(model.chain.start, prior, generator)[1] > -math.inf
+    has_far_start = far_starts(model.chain.start, smoother.prior, generator)[1] > -math.inf
     # Early data say little of a random effect, so there a filter is far from the smoother with one mode too.
     wandered = explorer.strayed if model.chain.context.effects else explorer.wandered
-    sites, belief = model.evidence.given(model.data).sites(), Belief(*model.series_guide.twists[:2])
-    explained, is_surprised = explaining(belief, sites, model.evidence.observed.pool)
+    belief = Belief(*model.series_guide.twists[:2])
+    explained, is_surprised = explaining(belief, smoother.sites, model.evidence.observed.pool)
     is_suspect = (wandered > _SUSPICIOUS) | has_far_start | is_surprised | (folds or earlier is not None)
     if not len(rows := is_suspect.nonzero()[:, 0]):
         return pilot, explorer

@@ -102,8 +102,8 @@ def check_resolution(chain: Chain, pool: Pool, observation: Observation | None) 
             )
     if observation is not None and (blur := _blur(observation)):
         raise ValueError(
-            f"The state is so far from zero that one rounding of {chain.dynamics.like.dtype} moves observe by "
-            f"{blur:.2g}, which these data would show. {remedy} the offset."
+            f"The state is so far from zero that one rounding of {chain.dynamics.like.dtype} moves observe "
+            f"by {blur:.2g}, which these data would show. {remedy} the offset."
         )
 
 
