@@ -7,10 +7,12 @@ from torch.distributions import MultivariateNormal
 from tests.helpers import Linear, fit, rng
 
 
-def test_an_early_state_is_right_at_the_end_of_a_transit_chain():
+@pytest.mark.parametrize("is_datum", [False, True])
+def test_an_early_state_is_right_at_the_end_of_a_transit_chain(is_datum):
     A = 4 * (torch.ones(5).diag(-1) - torch.eye(6))
     sde, x0, ts = Linear(A.tolist(), torch.eye(6)[:, :1].tolist()), 5 * torch.eye(6)[0], [0, 0.05, 2]
-    bridge = fit(sde, x0, ts, lambda x: x[:, 5], at=[2], y=[0.5], noise_std=0.1)
+    data = {"at": ts[1:], "y": [0, 0.5]} if is_datum else {"at": [2], "y": [0.5]}  # The first says nothing.
+    bridge = fit(sde, x0, [0, 2] if is_datum else ts, lambda x: x[:, 5], **data, noise_std=0.1)
     mean, sd, _ = sde.conditioned(x0, torch.tensor(ts).double(), 1, torch.eye(6)[5:], [0.5], 0.1)
     x = bridge.sample(num_samples=8000, generator=rng()).xs[1].double()
     assert ((x.mean(0) - mean) / sd).abs().max() < 0.08 and (x.std(0) / sd - 1).abs().max() < 0.06

@@ -47,6 +47,27 @@ def test_a_profile_does_not_end_where_the_steps_fail(seed, is_open, bend):
     assert high == math.inf and fall(high) < 1 if is_open else fall(high) == pytest.approx(1.92, abs=0.1)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, 2, 7])
+def test_the_other_parameters_follow_onto_a_plateau(seed):
+    """An effect compartment, whose rate is best far up once the potency is held low."""
+    at = np.array([0.5, 1, 2, 4, 6, 8, 12, 24])
+
+    def effect(rate, potency):
+        level = 10 * rate / (rate - 0.2) * (np.exp(-0.2 * at) - np.exp(-rate * at))
+        return 100 * level / (potency + level)
+
+    y, (rate, potency) = effect(3, 3) + 6 * np.random.default_rng(seed).normal(size=8), parameters(1.0, 2.0)
+    sde = SDE(lambda t, x: torch.stack([-0.2 * x[:, 0], rate * (x[:, 0] - x[:, 1])], 1), lambda t, x: 0 * x)
+    model = sde, [10.0, 0], [0, 24], lambda x: 100 * x[:, 1] / (potency + x[:, 1])
+    found = estimate(*model, at=at, y=y, noise_std=6.0)
+    intervals, rates = found.conf_int(profile=True), np.geomspace(0.3, 1e4, 500)[:, None]
+    assert intervals["rate"][1] == math.inf
+    for end in intervals["potency"]:
+        best = stats.norm.logpdf(y, effect(rates, float(end)), 6).sum(1).max()
+        assert found.log_likelihood - best == pytest.approx(1.92, abs=0.1)
+
+
 PRIORS = {"uptake": LogNormal(1.0, 2.0), "rate": LogNormal(-2.0, 1.0)}
 
 

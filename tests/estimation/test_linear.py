@@ -141,3 +141,17 @@ def test_any_other_model_is_left_to_the_paths(name, monkeypatch):
     with pytest.raises(Judged) as verdict:
         td.estimate(sde, ts=[0, 4], at=AT, y=AT, random_effects=[effect], progress=False, **own)
     assert verdict.value.args == (name == "nothing",)
+
+
+def test_the_estimates_are_the_same_in_solar_masses_and_in_kilograms():
+    at = torch.arange(1, 21).double()
+    y = 2 - (-at / 2).exp() + 0.3 * torch.randn(20, generator=rng()).double()
+
+    def estimated(unit):
+        rate, level = (torch.nn.Parameter(at.new_tensor(one)) for one in (0.3, 1.5 * unit))
+        sde = SDE(lambda t, x: rate * (level - x), lambda t, x: torch.full_like(x, 0.3 * unit))
+        data = {"at": at, "y": y * unit, "noise_std": 0.1 * unit, "seed": 0, "progress": False}
+        found = td.estimate(sde, at.new_tensor([unit]), [0, 20], whole, **data)
+        return [float(found.values["rate"]), float(found.std_errors["level"]) / unit]
+
+    assert estimated(2e30) == pytest.approx(estimated(1.0), rel=1e-3)

@@ -11,7 +11,7 @@ from torch.distributions import Normal, Poisson, StudentT
 
 import torchsde_degenerate as td
 from problems.series import DoubleWell
-from tests.helpers import rng
+from tests.helpers import SDE, log_normal, rng
 from tests.studies.linear import Relaxing, kalman, state, study
 
 AT = np.arange(1, 13) / 2
@@ -196,3 +196,17 @@ def test_a_batch_is_drawn_as_small_panels():
         assert [line.get_xdata().tolist() for line in ax.lines if line.get_label() == "data"] == [
             times.tolist()
         ]
+
+
+@pytest.mark.slow
+def test_a_phase_that_is_seen_through_its_cosine():
+    """Its law has a mode for each turn and sign, and a block of several data would follow only one."""
+    sde = SDE(lambda t, x: 0.5 - 0.4 * x.sin(), lambda t, x: torch.full_like(x, 0.8))
+    y, x = [0.9, 0.1, -0.8, -0.9, 0.2, 0.95, 0.3, -0.5], torch.linspace(-14, 20, 1361).double()
+    kernel = (-0.5 * (x - (x + sde.f(0, x) / 64)[:, None]).square() / 0.01).softmax(1).matrix_power(64)
+    law, expected = (x.abs() < 1e-4).double(), []
+    for value in y:
+        law = (law / law.sum()) @ kernel * log_normal(value, x.cos(), torch.tensor(0.1)).exp()
+        expected.append(float(law.sum().log()))
+    found = fit(sde, 0.0, [0, 8], torch.cos, at=range(1, 9), y=y, noise_std=0.1).filter(generator=rng())
+    assert found.log_likelihoods.tolist() == pytest.approx(expected, abs=0.1)

@@ -23,6 +23,7 @@ _ROUNDER = 1.5 * 2**52  # Adding it rounds to an integer, which the low bits the
 _LOG_2 = 0.6931471803691238, 1.9082149292705877e-10  # In two parts, so that multiples of the first are exact.
 _HALF_PI = 1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21  # Likewise.
 _STIRLING, _STIRLING_TERMS = 10, [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156]
+_LONGEST_CHAIN = 8  # Terms of a polynomial that are summed in one sequence.
 _LARGEST_EXPONENT = 700.0  # Whose exponential is finite.
 _LARGEST_ANGLE = 1e6  # Up to which those multiples are exact.
 
@@ -284,12 +285,14 @@ def _sine(x: Vector, quarter_turns: int) -> Vector:
 
 
 def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
-    """By Estrin's scheme, whose products do not wait for each other as Horner's do."""
-    terms = [x.like(one) for one in coefficients]
-    while len(terms) > 1:
-        pairs = [high.intrinsic("fmuladd", x, low) for low, high in zip(terms[::2], terms[1::2])]
-        terms, x = pairs + terms[2 * len(pairs) :], x * x
-    return terms[0]
+    """By Horner's rule. A long one's even and odd terms go apart, so that neither waits for the other."""
+    if len(coefficients) > _LONGEST_CHAIN:
+        even, odd = (_polynomial(x * x, coefficients[first::2]) for first in (0, 1))
+        return odd.intrinsic("fmuladd", x, even)
+    total = x.like(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = total.intrinsic("fmuladd", x, x.like(coefficient))
+    return total
 
 
 def _bits(value: float) -> int:

@@ -24,7 +24,7 @@ from .._sde.calls import in_double
 from .._sde.chain import START, Chain
 from .._sde.transitions import Step
 
-_FAR = 2.0**50  # A line has one slope at any distance, and a long one loses the fewest digits.
+_FAR = 2.0**250  # A line has one slope at any distance, and a long one loses the fewest digits.
 _ORDER, _LEAST_SQUARINGS = 4, 5  # Together they leave a relative error of about 1e-7.
 _MOST_SQUARINGS = 200
 _EQUAL = 1e-8  # The relative difference of two intervals that only rounding has made.

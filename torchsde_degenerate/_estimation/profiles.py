@@ -9,18 +9,21 @@ import torch
 from torch import Tensor
 
 from .effort import SOUND, log_likelihood
-from .newton import Function, Quadratic, Undefined, ascend, jackknife, quadratic
+from .newton import FLAT, Function, Quadratic, Undefined, ascend, jackknife, quadratic
 from .objective import Objective
 from .refinement import Optimum, surrogate
 from .scans import along
 
 _OPEN = 14.0  # In u, a factor of a million: a profile that has not fallen by there never does.
 _STIFFNESS = 100.0  # Of the penalty that holds a parameter at a value, over the profile's own curvature.
+_TETHER = 0.02  # The curvature of a pull to the peak. Without it, a flat rate would run on to unstable steps.
 _CLOSE = 0.1  # In z: from within this, the end is interpolated.
 _CLIFF = 0.005  # Of the way from the peak: an end that is placed this well needs no more points.
-_NEAR = 0.3  # In sds of the other parameters: from there, their quadratic gives the rest of the gain.
+_NEAR = 0.1  # In sds of the other parameters: from there, their quadratic gives the rest of the gain.
 _MOST_POINTS, _MOST_STEPS, _MOST_CHECKS, _MOST_HALVINGS = 20, 12, 4, 2
-_INWARDS = (1.0, 2.0, 3.0, 4.0, 6.0, 8.0)  # In u: where a parameter on its boundary is tried.
+_STRIDE = 8.0  # The longest first step, in sds of the parameter with the others held.
+_INWARDS = (1.0, 2.0, 3.0, 4.0, 6.0, 8.0)  # In u: where a loose parameter is tried.
+_LOOSE = 16.0  # The curvature under which one may have a plateau, or be on its boundary.
 
 
 def profile_intervals(objective: Objective, optimum: Optimum, z: float) -> Tensor:
@@ -31,8 +34,9 @@ def profile_intervals(objective: Objective, optimum: Optimum, z: float) -> Tenso
         function = surrogate(objective, optimum.correction) if optimum.correction else objective.simulated
         peak = quadratic(function, optimum.local.u, optimum.local) if held.isfinite().any() else optimum.local
         is_free = objective.coordinates.slopes(peak.u).any(1)
+        is_loose = held.isfinite() | (peak.information[0].diagonal() < _LOOSE)
         sides = [
-            _Side(objective, function, peak, held.isfinite(), j, sign, z)
+            _Side(objective, function, peak, is_loose, j, sign, z)
             for j in is_free.nonzero()[:, 0].tolist()
             for sign in (-1, 1)
         ]
@@ -94,7 +98,7 @@ class _Side:
     objective: Objective
     function: Function
     peak: Quadratic
-    is_held: Tensor
+    is_loose: Tensor
     j: int
     sign: int
     goal: float
@@ -109,10 +113,7 @@ class _Side:
 
     @property
     def is_open(self) -> bool:
-        return not any(self._is_past(root) for _, root, _ in self.points)
-
-    def _is_past(self, root: float) -> bool:
-        return root >= self.goal - _CLOSE
+        return max(root for _, root, _ in self.points) < self.goal - _CLOSE
 
     def trace(self) -> None:
         for _ in range(_MOST_POINTS):
@@ -126,16 +127,16 @@ class _Side:
     def forgets_end(self, gains: Tensor) -> bool:
         """Whether shorter steps, on which its points have those `gains`, move it. Sound inner points stay.
 
-        Steps that become unstable make a cliff, so the nearest point beyond the end must stay beyond it.
+        Steps that become unstable make a cliff, so the nearest point beyond the end must rest too. A point
+        at which the model is undefined on both grids has a gain of NaN.
         """
-        rests = (gains.abs() <= _CLOSE * self.goal).tolist()
-        _, root, gain = min(
-            (*one[:2], gain) for one, gain in zip(self.points, gains.tolist()) if self._is_past(one[1])
-        )
-        if rests[-1] and not (gain > 0 and not root**2 - 2 * gain > (self.goal - 2 * _CLOSE) ** 2):
+        places, roots = (gains.new_tensor([one[k] for one in self.points]) for k in (0, 1))
+        rests = ~(gains.abs() > _CLOSE * roots.clamp(self.goal, 2 * self.goal))
+        beyond = places.masked_fill(roots < self.goal - _CLOSE, math.inf).argmin()
+        if rests[beyond] and rests[-1]:
             return False
-        inner = zip(self.points[1:], rests[1:])
-        self.points[1:] = [one for one, is_sound in inner if is_sound and one[1] < self.goal / 2]
+        is_kept = rests & (roots < self.goal / 2)
+        self.points[1:] = [one for one, keeps in zip(self.points[1:], is_kept[1:]) if keeps]
         return True
 
     def end(self) -> float:
@@ -165,7 +166,9 @@ class _Side:
         slope = float(self._direction @ self.peak.covariance @ self._direction) ** -0.5
         if len(below) > 1:
             slope = (low - below[1][1]) / max(near - below[1][0], 1e-300)
-        return near + min((self.goal - low) / max(slope, 1e-300), max(near, 1) if near else 1)
+        # A long stride could pass over a valley, to another peak.
+        alone = abs(float(self._direction @ self.peak.information[0] @ self._direction)) + FLAT
+        return near + min((self.goal - low) / max(slope, 1e-300), max(near, min(1, _STRIDE / alone**0.5)))
 
     def _point(self, place: float) -> tuple[float, float, Quadratic]:
         start, _, local = min(
@@ -175,15 +178,17 @@ class _Side:
         stiffness = _STIFFNESS * max(1, 1 / float(direction @ carried))
 
         def penalty(u: Tensor) -> Tensor:
-            return stiffness / 2 * (self._place(u) - place).square()
+            tether = _TETHER * (u - self.peak.u).square().sum(-1)
+            return (stiffness * (self._place(u) - place).square() + tether) / 2
 
         def penalised(u: Tensor) -> Tensor:
             return self.function(u)[:, :1] - penalty(u)[:, None]
 
-        # The others follow as they did so far. One on its boundary feels no pull from there, so it is tried.
+        # The others follow as they did so far. A loose one may feel no pull from a plateau, so it is tried.
         slope = (local.u - self.peak.u) / start if start else carried / (direction @ carried)
-        starts = local.u + (place - start) * torch.stack([slope, direction])
-        for i in (self.is_held & (direction == 0)).nonzero()[:, 0].tolist():
+        reach = max(1, abs(place - start))
+        starts = local.u + ((place - start) * torch.stack([slope, direction])).clamp(-reach, reach)
+        for i in (self.is_loose & (direction == 0)).nonzero()[:, 0].tolist():
             moves = starts.new_tensor([sign * one for one in _INWARDS for sign in (1, -1)])
             starts = torch.cat([starts, along(starts[0], i, self.peak.u[i] + moves)])
         u = starts[penalised(starts)[:, 0].argmax()]

@@ -67,11 +67,14 @@ def _mended(
     """For one series: by longer blocks where paths collapse, fresh ones where they go stale, and more."""
     is_seen = ~model.data[0].isnan().all(1)
     is_cut, sizes, count, is_stale = is_seen, answers.sizes[0], _PATHS, False
+    has_modes = model.evidence.observed.folds
     while True:
         is_last = count * _GROWTH > min(_MOST_PATHS, 4 * _room(model))
         wanted = _LEAST if is_last else _WANTED
         is_stale = is_stale or bool(answers.variety.min() < _WANTED <= answers.sizes.min())
         restarts = renewals(model, count, generator) if is_stale else {}
+        if count > _PATHS and has_modes:  # A block has one mode, so more paths may do better with none.
+            is_cut, sizes = is_seen, torch.full_like(sizes, math.inf)
         for merges in range(_MERGES):
             is_cut, before = _merged(is_cut, is_seen, sizes < wanted, 2 ** max(merges - 1, 0)), is_cut
             if merges and torch.equal(is_cut, before):

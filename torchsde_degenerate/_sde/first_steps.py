@@ -6,6 +6,7 @@ later, on the conditioned paths.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -33,10 +34,7 @@ _MOST_HALVINGS = 12
 _MOST_GROWTH = 1e6  # Of a trial path, beyond which its steps were unstable.
 _FUTILE_HALVINGS = 4  # After which paths that still blow up in mid-course are taken to do so in the SDE too.
 _MOST_STAGES, _LINKS_PER_STAGE = 16, 4  # Of a landing, and through how many coordinates one carries noise.
-_DEEP, _FIRST_PANELS = (
-    3,
-    4,
-)  # With so many coordinates that lack noise, the first of `ts` takes so many panels.
+_DEEP, _FIRST_PANELS = 3, 4  # From so many coordinates with no noise, so many panels precede any result.
 
 
 def first_steps(
@@ -58,9 +56,8 @@ def first_steps(
     steps = with_breaks(Steps(SPLITTING, longest), chain_on, ts, at)
     longest, x = _stable(chain_on, ts, steps, x, at is not None)
     halvings, without = 0, _noiseless_coordinates(chain, x)
-    if without >= _DEEP and len(ts) > 2 and (first := float(ts[1] - ts[0])) < _FIRST_PANELS * longest:
-        # Noise takes several steps to reach the last of them, and the ladder judges no state so early.
-        early = (float(ts[0]) + first * j / _FIRST_PANELS for j in range(1, _FIRST_PANELS))
+    if without >= _DEEP:
+        early = _early_breaks(torch.cat([ts, data[0]]).unique() if len(data) == 1 else ts, longest)
         steps = steps._replace(breaks=tuple(sorted({*steps.breaks, *early})))
     if exact_values and (gaps > 0).any():
         stages = len(SPLITTING.drift_shares) * math.ceil(float(gaps[gaps > 0].min()) / longest - 1e-3)
@@ -68,6 +65,15 @@ def first_steps(
         needed = min(without + 1, exact_values + math.ceil(without / _LINKS_PER_STAGE), _MOST_STAGES)
         halvings = math.ceil(math.log2(max(1, needed / max(stages, 1))))
     return steps._replace(longest=longest, halvings=halvings)
+
+
+def _early_breaks(times: Tensor, longest: float) -> list[float]:
+    """Noise takes several steps to pass down a chain, and the ladder cannot judge so small a spread."""
+    found, elapsed = list[float](), times - times[0]
+    for begin, end in itertools.pairwise(elapsed[elapsed < _FIRST_PANELS * longest].tolist()):
+        count = math.ceil(_FIRST_PANELS * (1 - begin / end) - 1e-3)
+        found += [float(times[0]) + begin + (end - begin) * j / count for j in range(1, count)]
+    return found
 
 
 def with_breaks(steps: Steps, chain_on: Callable[[Grid], Chain], ts: Tensor, at: Tensor | None) -> Steps:
