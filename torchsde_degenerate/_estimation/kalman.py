@@ -24,7 +24,8 @@ from .._sde.calls import in_double
 from .._sde.chain import START, Chain
 from .._sde.transitions import Step
 
-_FAR = 2.0**250  # A line has one slope at any distance, and a long one loses the fewest digits.
+# A line has one slope at any distance, and a long one loses the fewest digits. The dtype limits it.
+_FAR = {torch.float32: 2.0**50, torch.float64: 2.0**250}
 _ORDER, _LEAST_SQUARINGS = 4, 5  # Together they leave a relative error of about 1e-7.
 _MOST_SQUARINGS = 200
 _EQUAL = 1e-8  # The relative difference of two intervals that only rounding has made.
@@ -51,6 +52,23 @@ class FinalLaw(NamedTuple):
     mean: Tensor
     covariance: Tensor
     total: Tensor
+
+
+class _Probe(NamedTuple):
+    """Finds an affine function of the state, given the effects `z`, from points that are so `far` apart."""
+
+    z: Tensor
+    far: float
+
+    def points(self, mean: Tensor) -> Tensor:
+        """For each lane, rows of states: the origin, and a point along each axis."""
+        own = self.far * pad(identity_like(mean), (0, 0, 1, 0)).expand(len(mean), -1, -1)
+        return torch.cat([own, self.z[:, None].expand(-1, own.shape[1], -1)], 2).flatten(0, 1)
+
+    def line(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """From the `values` at those points: the one at the origin, and the slopes."""
+        values = values.unflatten(0, (len(self.z), -1))
+        return values[:, 0], (values[:, 1:] - values[:, :1]).mT / self.far
 
 
 class _Rates(NamedTuple):
@@ -84,8 +102,9 @@ def filtered(model: Model, mean: Tensor, covariance: Tensor, z: Tensor) -> Final
         moves: Stages = [Kernel(_stepped, steps, {"step": in_double(one)}) for steps, one in chain.kinds()]
     else:
         moves = _exact_moves(chain)
-    stages = [*moves, term.kernel(_updated)]
-    state = State(len(z), z.device, mean=mean, covariance=covariance, z=z, total=torch.zeros_like(mean[:, 0]))
+    stages, total = [*moves, term.kernel(_updated)], torch.zeros_like(mean[:, 0])
+    probe = _Probe(z, _FAR[chain.dynamics.like.dtype])
+    state = State(len(z), z.device, mean=mean, covariance=covariance, probe=probe, total=total)
     state = Scan(stages, state, range(START, term.nodes[-1]), is_hot=True).run()
     return FinalLaw(*(state[name] for name in FinalLaw._fields))
 
@@ -107,37 +126,25 @@ def _exact_moves(chain: Chain) -> Stages:
     ]
 
 
-def _points(mean: Tensor, z: Tensor) -> Tensor:
-    """For each lane, rows of states: the origin, and a point along each axis."""
-    own = _FAR * torch.cat([0 * (identity := identity_like(mean))[:1], identity]).expand(len(mean), -1, -1)
-    return torch.cat([own, z[:, None].expand(-1, own.shape[1], -1)], 2).flatten(0, 1)
-
-
-def _line(values: Tensor, lanes: int) -> tuple[Tensor, Tensor]:
-    """From the `values` at those points: the one at the origin, and the slopes."""
-    values = values.unflatten(0, (lanes, -1))
-    return values[:, 0], (values[:, 1:] - values[:, :1]).mT / _FAR
-
-
-def _rates(step: Step, mean: Tensor, z: Tensor) -> _Rates:
-    (b, sigma), n = step.at(_points(mean, z), None), mean.shape[1]
-    (b, slopes), F = _line(b[:, :n], len(mean)), sigma.matrix().to(mean)[:: n + 1, :n]
+def _rates(step: Step, mean: Tensor, probe: _Probe) -> _Rates:
+    (b, sigma), n = step.at(probe.points(mean), None), mean.shape[1]
+    (b, slopes), F = probe.line(b[:, :n]), sigma.matrix().to(mean)[:: n + 1, :n]
     return _Rates(slopes, b, (F @ F.mT).expand_as(slopes))
 
 
-def _stepped(step: Step, mean: Tensor, covariance: Tensor, z: Tensor) -> dict[str, Tensor]:
-    (A, a, Q), h = _rates(step, mean, z), for_rows(step.h, mean).to(mean)
+def _stepped(step: Step, mean: Tensor, covariance: Tensor, probe: _Probe) -> dict[str, Tensor]:
+    (A, a, Q), h = _rates(step, mean, probe), for_rows(step.h, mean).to(mean)
     return _applied(_Map(h[..., None] * A, h * a, h[..., None] * Q), mean, covariance)
 
 
-def _at_instant(step: Step, mean: Tensor, z: Tensor) -> dict[str, _Rates]:
-    return {"rates": _rates(step, mean, z)}
+def _at_instant(step: Step, mean: Tensor, probe: _Probe) -> dict[str, _Rates]:
+    return {"rates": _rates(step, mean, probe)}
 
 
-def _changed(step: Step, mean: Tensor, covariance: Tensor, z: Tensor) -> dict[str, Tensor]:
-    before, effects = (points := _points(mean, z)).tensor_split([step.size], 1)
+def _changed(step: Step, mean: Tensor, covariance: Tensor, probe: _Probe) -> dict[str, Tensor]:
+    before, effects = (points := probe.points(mean)).tensor_split([step.size], 1)
     moves = pad(step.changed(before, effects, None) - before, (0, mean.shape[1] - step.size))
-    a, E = _line(moves.to(points), len(mean))
+    a, E = probe.line(moves.to(points))
     return _applied(_Map(E, a, torch.zeros_like(E)), mean, covariance)
 
 
@@ -166,10 +173,10 @@ def _applied(move: _Map, mean: Tensor, covariance: Tensor) -> dict[str, Tensor]:
 
 
 def _updated(
-    potential: Noisy, mean: Tensor, covariance: Tensor, z: Tensor, total: Tensor
+    potential: Noisy, mean: Tensor, covariance: Tensor, probe: _Probe, total: Tensor
 ) -> dict[str, Tensor]:
     """One column at a time, in units of its noise. Joseph's form keeps the digits that sharp data need."""
-    g, slopes = _line(potential.value(_points(mean, z)), len(mean))
+    g, slopes = probe.line(potential.value(probe.points(mean)))
     y, mask, gain, level = (
         for_rows(one, g)[..., None] for one in (potential.y, potential.mask, potential.gain, potential.level)
     )

@@ -16,7 +16,7 @@ from .scans import along
 
 _OPEN = 14.0  # In u, a factor of a million: a profile that has not fallen by there never does.
 _STIFFNESS = 100.0  # Of the penalty that holds a parameter at a value, over the profile's own curvature.
-_TETHER = 0.02  # The curvature of a pull to the peak. Without it, a flat rate would run on to unstable steps.
+_TETHER = 0.01  # The curvature of a pull to the peak. Without it, a flat rate would run on to unstable steps.
 _CLOSE = 0.1  # In z: from within this, the end is interpolated.
 _CLIFF = 0.005  # Of the way from the peak: an end that is placed this well needs no more points.
 _NEAR = 0.1  # In sds of the other parameters: from there, their quadratic gives the rest of the gain.
