@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import distributions as laws
@@ -155,3 +156,45 @@ def test_the_estimates_are_the_same_in_solar_masses_and_in_kilograms():
         return [float(found.values["rate"]), float(found.std_errors["level"]) / unit]
 
     assert estimated(2e30) == pytest.approx(estimated(1.0), rel=1e-3)
+
+
+@pytest.mark.parametrize("share, added", [(0.5, 0.0), (0.5, 1.0), (0.0, 0.0)])
+def test_a_harvest_scales_the_state(share, added):
+    at, (inflow,) = torch.arange(1, 11).double(), parameters(0.5)
+    sde = SDE(lambda t, x: inflow - 0.1 * x, lambda t, x: torch.full_like(x, 0.3))
+    y = 2 + at / 2 + 0.3 * torch.randn(10, generator=rng())
+
+    def log_likelihood(inflow):
+        mean, variance, total, decay = 1.0, 0.0, 0.0, math.exp(-0.1)
+        for t, value in zip(at, y):
+            mean, variance = (
+                decay * mean + 10 * inflow * (1 - decay),
+                decay**2 * variance + 0.45 * (1 - decay**2),
+            )
+            total, gain = (
+                total + laws.Normal(mean, (variance + 0.04) ** 0.5).log_prob(value),
+                1 / (1 + 0.04 / variance),
+            )
+            mean, variance = mean + gain * (value - mean), (1 - gain) * variance
+            mean, variance = (share * mean + added, share**2 * variance) if t == 4 else (mean, variance)
+        return total
+
+    data = {"at": at, "y": y, "noise_std": 0.2, "interventions": ([4], lambda t, x: share * x + added)}
+    found = td.estimate(sde, [1.0], [0, 10], whole, **data, seed=0, progress=False)
+    assert_maximum(found, *maximum(log_likelihood, [1.0]))
+
+
+@pytest.mark.filterwarnings("ignore:Another peak")
+@pytest.mark.parametrize("seed", [1, 2])
+def test_standard_errors_on_a_curved_ridge(seed):
+    """The start of a slow rise determines only the product of its rate and its level."""
+    at, (rate, level) = torch.arange(1, 13).double(), parameters(0.1, 80.0)
+    y = -100 * (-0.03 * at).expm1() + torch.tensor(np.random.default_rng(seed).normal(0, 2.5, 12))
+    sde = SDE(lambda t, x: rate * (level - x), lambda t, x: 0 * x)
+    found = td.estimate(sde, [0.0], [0, 12], whole, at=at, y=y, noise_std=2.5, seed=0, progress=False)
+    peak, errors, _ = maximum(
+        lambda rate, slope: laws.Normal(-slope / rate * (-rate * at).expm1(), 2.5).log_prob(y).sum(),
+        [0.05, 3],
+    )
+    assert float(found.values["rate"]) == pytest.approx(float(peak[0]), abs=0.003)
+    assert float(found.std_errors["rate"]) == pytest.approx(float(errors[0]), rel=0.08)

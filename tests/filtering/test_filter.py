@@ -210,3 +210,14 @@ def test_a_phase_that_is_seen_through_its_cosine():
         expected.append(float(law.sum().log()))
     found = fit(sde, 0.0, [0, 8], torch.cos, at=range(1, 9), y=y, noise_std=0.1).filter(generator=rng())
     assert found.log_likelihoods.tolist() == pytest.approx(expected, abs=0.1)
+
+
+def test_a_sharp_square_keeps_both_signs():
+    y, x = [0.5, 1.2, 0.1, 0.02, 0.8, 2.0, 1.1, 0.3], torch.linspace(-4, 4, 801).double()
+    kernel = log_normal(x, 0.4 + (x[:, None] - 0.4) * math.exp(-0.5), 0.7 * (1 - math.exp(-1)) ** 0.5).exp()
+    law, means = ((x - 0.5).abs() < 1e-4).double(), []
+    for value in y:
+        law = law @ kernel * log_normal(value, x**2, 0.05).exp()
+        means.append(float(law @ x / law.sum()))
+    bridge = fit(Relaxing(0.5, 0.4, 0.7), 0.5, [0, 8], torch.square, at=range(1, 9), y=y, noise_std=0.05)
+    assert bridge.filter(generator=rng()).mean[:, 0].tolist() == pytest.approx(means, abs=0.12)

@@ -9,7 +9,7 @@ import torch
 from torch.distributions import Independent, Normal
 
 import torchsde_degenerate as td
-from tests.helpers import Linear, brownian, first, fit, rng, whole
+from tests.helpers import SDE, Linear, brownian, first, fit, log_cir, rng, whole
 from tests.series.smoothers import NAN, assert_smooths, double, grid, kalman
 
 X0, TS, AT, Y = [0.5, 0.0], grid(2, 20), [0.4, 0.83, 1.1, 1.6], [0.5, 0.2, NAN, -0.3]
@@ -122,3 +122,13 @@ def test_the_plot_of_a_hidden_coordinate_shows_no_data(bridge):
     ax = td.plot_paths(bridge.sample(num_samples=500, generator=rng()), 1)
     assert "data" not in ax.get_legend_handles_labels()[1]
     plt.close(ax.figure)
+
+
+def test_another_series_gets_the_steps_that_it_needs():
+    """It comes far nearer to zero, where the noise vanishes."""
+    sde = SDE(lambda t, x: 0.5 * (0.04 - x), lambda t, x: 0.02**0.5 * x.clamp_min(0).sqrt())
+    fitted = [0.05, 0.03, 0.012, 0.02, 0.045, 0.07, 0.06, 0.04]
+    y = [0.05, 0.06, 0.036, 0.002, 0.00225, 0.07, 0.18, 0.08]
+    bridge = td.fit(sde, [0.04], [0, 8], whole, at=range(1, 9), y=fitted, seed=0, progress=False)
+    expected = sum(log_cir(end, start, 0.5, 0.04, 0.02**0.5) for start, end in zip([0.04, *y], y))
+    assert float(bridge.sample(y, 8000, generator=rng()).log_likelihood) == pytest.approx(expected, abs=0.1)

@@ -145,7 +145,7 @@ class _Side:
             centre = self.objective.coordinates.theta(local.u)[self.j]
             return float(centre if self.is_open else centre + self.sign * self._size * (self._next() - place))
         u, i = self.peak.u.clone(), self._i
-        u[i] += self._direction[i] * (math.inf if self.is_open else self._next())
+        u[i] += self._direction[i] * (math.inf if self.is_open or self._next() > _OPEN else self._next())
         return float(self.objective.coordinates.theta(u)[self.j])
 
     def _place(self, u: Tensor) -> Tensor:

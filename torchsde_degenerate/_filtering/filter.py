@@ -31,6 +31,7 @@ _PATHS, _MOST_PATHS, _GROWTH = 4096, 2**16, 4  # In the first sweep, in the last
 _WANTED, _LEAST = 200, 100  # Independent paths behind each datum's answers: at first, and at the last try.
 _LONGEST_BLOCK, _MERGES = 24, 5  # In data, and the rounds in which blocks are joined for one number of paths.
 _DEFENSIVE = Shares(free=0.25, kicked=0.03)  # So that no mode fares much worse than in a bootstrap filter.
+_MOSTLY_FREE = Shares(free=0.8)
 _NOISE = 0.03  # The usual error of a datum's log likelihood, from which compiled paths are added.
 _CHECK_PATHS = 512
 _CHANCE, _HARMLESS = 4.0, 0.1  # Two estimates of log p may differ by so many sds, and this much more.
@@ -67,14 +68,14 @@ def _mended(
     """For one series: by longer blocks where paths collapse, fresh ones where they go stale, and more."""
     is_seen = ~model.data[0].isnan().all(1)
     is_cut, sizes, count, is_stale = is_seen, answers.sizes[0], _PATHS, False
-    has_modes = model.evidence.observed.folds
     while True:
         is_last = count * _GROWTH > min(_MOST_PATHS, 4 * _room(model))
         wanted = _LEAST if is_last else _WANTED
         is_stale = is_stale or bool(answers.variety.min() < _WANTED <= answers.sizes.min())
         restarts = renewals(model, count, generator) if is_stale else {}
-        if count > _PATHS and has_modes:  # A block has one mode, so more paths may do better with none.
-            is_cut, sizes = is_seen, torch.full_like(sizes, math.inf)
+        if count > _PATHS and model.evidence.observed.folds:
+            # A guide or a block follows one mode, and only free paths keep the others.
+            model, is_cut, sizes = replace(model, shares=_MOSTLY_FREE), is_seen, sizes + math.inf
         for merges in range(_MERGES):
             is_cut, before = _merged(is_cut, is_seen, sizes < wanted, 2 ** max(merges - 1, 0)), is_cut
             if merges and torch.equal(is_cut, before):

@@ -316,7 +316,10 @@ def checked(model: Model, y: Tensor, carried: Carried | None = None) -> Model:
     if model.chain.grid.steps.are_given:
         return replace(model, grid_error=0.0)
     with torch.inference_mode(False), model.running():
-        ladder = Ladder(model, y.clone(), 2, is_thorough=False, carried={} if carried is None else carried)
+        # A series gets a guide of its own, so its paths are precise enough to confirm the tolerance.
+        ladder = Ladder(
+            model, y.clone(), 2, None, model.evidence.is_series, {} if carried is None else carried
+        )
         return ladder.reported(ladder.climb(model.chain.grid.requested))
 
 
