@@ -55,11 +55,13 @@ def surrogate(objective: Objective, correction: Quadratic) -> Function:
 
 def _followed(objective: Objective, local: Quadratic, correction: Quadratic) -> Optimum:
     function = surrogate(objective, correction)
-    objective.keep(found := _peak(function, local))
+    # A switch is averaged over its step, so narrow differences would see the steps.
+    may_narrow = not objective.surface.model.dynamics.jumps_in(objective.unknowns.parameters)
+    objective.keep(found := _peak(function, local, may_narrow))
     return Optimum(found, correction, found.distance < 4 * PRECISION)
 
 
-def _peak(function: Function, local: Quadratic) -> Quadratic:
+def _peak(function: Function, local: Quadratic, may_narrow: bool) -> Quadratic:
     """Differences that leave a curved ridge overstate its curvature, so they narrow until the sds rest.
 
     Rounding could pass for that, but it does not make them grow every time.
@@ -70,6 +72,8 @@ def _peak(function: Function, local: Quadratic) -> Quadratic:
         return ascend(function, local, 2 * PRECISION * share**2, _MOST_STEPS, width=share * WIDTH)
 
     local = climbed(local, 1)
+    if not may_narrow or len(local.u) == 1:
+        return local
     frame = local.frame(WIDTH / 2)
     gains = (differences(function, local, frame, 0) - local).curvatures(frame)[0]
     if (gains > -_BENT * (frame @ local.precision * frame).sum(1)).all():
