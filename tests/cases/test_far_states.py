@@ -3,7 +3,7 @@
 import pytest
 import torch
 from scipy import integrate, stats
-from torch.distributions import Poisson
+from torch.distributions import Normal, Poisson
 
 from tests.helpers import SDE, brownian, fit, rng, whole
 
@@ -42,3 +42,11 @@ def test_a_northing_needs_float64_only_for_sharp_fixes():
         track(0.1, torch.float32)
     assert track(0.1, torch.float64) == pytest.approx(0.1, rel=0.05)
     assert track(5.0, torch.float32) == pytest.approx(5.0, rel=0.05)
+
+
+def test_an_anomaly_near_zero_is_no_cause_for_float64():
+    """The rounding of 288 K is far under the noise of the thermometer."""
+    data = {"at": [1], "y": [0.03], "likelihood": lambda anomaly: Normal(anomaly, 0.2)}
+    bridge = fit(brownian(0.03), 288.0, [0, 1], lambda x: x - 288, **data)
+    expected = stats.norm.logpdf(0.03, scale=(0.03**2 + 0.2**2) ** 0.5)
+    assert float(bridge.log_likelihood(generator=rng())) == pytest.approx(expected, abs=0.01)

@@ -352,3 +352,17 @@ def test_the_sum_over_subjects_is_within_the_tolerance(count, gap, level):
     bridge = fit(Relaxing(sigma=1.0), ts=[0, at[-1]], at=at, y=y[..., None], noise_std=0.1)
     expected = sum(kalman(at, own, 0.1, sigma=1.0)[0] for own in y)
     assert float(bridge.log_likelihood().sum()) == pytest.approx(expected, abs=0.001 * y.size)
+
+
+def test_one_fast_subject_among_many_gets_its_steps():
+    rates, y = np.full(200, 0.5), 0.2 * np.random.default_rng(0).standard_normal((200, 2))
+    rates[100], y[100] = 20, [0.07, -0.08]
+    bridge = fit(at=[1, 2], y=y[..., None], noise_std=0.02, per_subject={"rate": rates})
+    expected = kalman([1, 2], y[100], 0.02, rate=20)[0]
+    assert float(bridge.log_likelihood()[100]) == pytest.approx(expected, abs=0.05)
+
+
+def test_a_new_subject_that_overflows_on_the_old_steps():
+    bridge = fit(ts=[0, 5, 10], per_subject={"rate": [0.5] * 4})
+    found = bridge.log_likelihood([[0, 0.05]], at=[[1.0, 2.0]], per_subject={"rate": [60.0]})
+    assert float(found) == pytest.approx(kalman([1, 2], [0, 0.05], 0.2, rate=60)[0], abs=0.05)

@@ -25,13 +25,14 @@ from .._training.series import Part, adapt
 from .extrapolation import Error, extrapolated
 from .jumps import fastest_rate, jump_error
 from .resolution import MOST_UNRESOLVED
+from .rows import checked_rows
 from .rung import Rung
 
 TOLERANCE, TOLERANCE_PER_DATUM = 0.05, 0.001  # In log p. The larger holds.
 MOST_BROKEN = 3  # Grids in a row on which the SDE blows up or y cannot be hit, before that is believed.
 _MOST_SHIFT = 0.05  # Of a mean, in sds.
 _MOST_NOISE = 0.6  # Of the tolerance: the standard error with which the steps' error is measured.
-_ROWS, _TIMES = 64, 12  # Of a batch of y, and of a path, that are checked.
+_TIMES = 12  # Of a path, that are checked.
 _PATHS, _LEAST_PATHS = 1024, 128  # With which a rung begins.
 _MOST_PATHS, _MOST_WORK = 2**14, 2**23  # On one rung. The second is in their steps, for a small state.
 _MOST_HALVINGS, _LEAST_HALVINGS = 7, 2  # The second are allowed whatever they cost.
@@ -40,6 +41,7 @@ _MOST_IF_NOISE_JUMPS = 2**10  # Each halving then gains little.
 _MOST_PASSED = 1.0  # Unresolved steps of a path on the last rung, from which there is no answer.
 _UNCONFIRMED = 3.0  # Tolerances. So large an error is reported, even if it may be the paths' own noise.
 _LEAST_IF_NOISE_JUMPS = 4  # Rungs. Neighbours differ so little then that they may agree and both be far off.
+_UNSTABLE = 0.5  # The share of paths that blow up, from which a y that none meets is put down to the steps.
 _RECALLED = 6  # Rungs, where σ jumps.
 _MOST_THINNING = 4
 _POOR = 10.0  # The relative variance of a path's weight, from which a rung's proposal is improved.
@@ -76,7 +78,7 @@ class Ladder:
     def __post_init__(self) -> None:
         grid = self.model.chain.grid
         self._all = grid.gathered(self.y)
-        self._rows = _typical_and_extreme(self._all)
+        self._rows = checked_rows(self.model, self._all)
         self.y = self._all[self._rows]
         self._ts = _thinned(grid) if judges_at_ts(self.model.evidence.route) else grid.requested[[0, -1]]
         self._steps = grid.steps._replace(breaks=(*grid.steps.breaks, *self._ts[1:-1].tolist()))
@@ -143,6 +145,8 @@ class Ladder:
     def _settled(self, ts: Tensor) -> tuple[Rung, Tensor] | None:
         """The rung to keep and its error, unless a finer one is needed."""
         (coarse, fine), own = self._rungs[-2:], self._steps.halvings
+        if not fine.is_met.all() and fine.blown_share > _UNSTABLE:
+            return None
         if not fine.is_met.any():  # Sampling will say why.
             return None if _halvings(fine) < own else (fine, fine.log_p * math.nan)
         if (fine.is_met & ~coarse.is_met).any() or 0 < fine.blown_share < coarse.blown_share / 2:
@@ -341,13 +345,3 @@ def _clock(grid: Grid) -> Tensor:
 
 def _halvings(rung: Rung) -> int:
     return rung.model.chain.grid.steps.halvings
-
-
-def _typical_and_extreme(y: Tensor) -> Tensor:
-    """Rows that range from the middle of the batch to its edge."""
-    if len(y) <= _ROWS:
-        return torch.arange(len(y), device=y.device)
-    gaps = (y - y.nanmedian(0).values).abs().flatten(1)
-    distances = (gaps / gaps.nanmean(0)).nan_to_num(0).mean(1)
-    shares = 1 - torch.linspace(0, 1, _ROWS, device=y.device) ** 2
-    return distances.argsort()[(shares * (len(y) - 1)).round().long()].unique()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from .._base.calculus import magnitude, spread
 from .._base.errors import TooCoarse
 from .._base.limits import POOL_VALUES, check_memory, paths_within_budget
-from .._base.random import normal, quick_normal
+from .._base.random import quick_normal
 from .._conditions.observation import Observation, Pool
 from .._proposals.defensive import amplified_noise
 from .._sde.chain import Chain
@@ -22,9 +23,8 @@ _PATHS, _SERIES_PATHS = 2048, 256
 _SERIES_STEPS = (20, 400)  # The fewest and the most that show what the G of a series is like.
 _MOST_BLOWN = 0.01  # The share of the SDE's own paths that may blow up. In a series, the data hold them back.
 _MOST_BLOWN_IN_SERIES = 0.5
-_LEAST_ROUNDINGS, _LEAST_NOISE = 20, 4  # Roundings that the spread of paths must span, and a noise_std.
+_LEAST_ROUNDINGS, _LEAST_NOISE = 20, 4  # Roundings that the spread of paths must span, and the noise of data.
 _OFFSET = 1e-4  # Of a spread: a rounding that only a far origin gives. Data may be sharper than any other.
-_NUDGE, _LEAST_DIGITS = 8, 100  # Roundings by which a state is moved, and that a likelihood's argument spans.
 _CHEAP_RANK = 8  # Up to this many channels, P costs little for each path.
 _PROBED = 64  # The paths on which σ is inspected.
 _OFTEN = 0.1  # A share of states that counts, as where σ has a kernel.
@@ -108,21 +108,23 @@ def check_resolution(chain: Chain, pool: Pool, observation: Observation | None) 
 
 
 def _blur(observation: Observation) -> float:
-    """The rounding of a column of G that is too coarse for its noise, or that cancellation has magnified."""
-    (x, usual), eps = observation.pool, observation.eps
-    if observation.tilt or not observation.dtype.is_floating_point:
+    """The rounding of a column of G, if a far origin has made it too coarse for the noise of its data."""
+    rounding = observation.eps * observation.size
+    rounding = rounding * (rounding > _OFFSET * observation.scale)
+    if observation.tilt or not observation.dtype.is_floating_point or not rounding.any():
         return 0.0
-    if observation.is_scored.any():
-        nudge = _NUDGE * eps * x[:usual] * normal(x[:usual].shape, x, torch.Generator().manual_seed(0))
-        moves = ((observation.value(x[:usual] + nudge) - (g := observation.g[:usual])) / _NUDGE).abs()
-        is_lost = (moves * _LEAST_DIGITS > g.abs()) & (g != 0) & ~observation.is_label
-        if is_lost.any(1).double().mean() > _OFTEN:
-            return float(moves[is_lost].median())
+    g = observation.g[: observation.pool.usual]
+    for one in observation.measurements:
+        covariates, own = observation.context.datum(one.covariates, None, None, g), rounding[one.columns]
+        with suppress(NotImplementedError, ValueError):  # It has no moments, or rejects the moved values.
+            law, moved = (one.law(g[:, one.columns] + shift, *covariates) for shift in (0, own))
+            is_blurred = (moved.mean - law.mean).abs() > law.stddev / _LEAST_NOISE
+            if is_blurred.reshape(len(g), -1).any(1).double().mean() > _OFTEN:
+                return float(own.max())
     if not observation.has_noise_std:
         return 0.0
-    noise, rounding = observation.noise_at(x.new_zeros(1).long()).amax((0, 1)), eps * observation.size
-    is_blurred = (noise > 0) & (rounding > noise / _LEAST_NOISE) & (rounding > _OFFSET * observation.scale)
-    return float((rounding * is_blurred).max())
+    noise = observation.noise_at(g.new_zeros(1).long()).amax((0, 1))
+    return float((rounding * ((noise > 0) & (rounding > noise / _LEAST_NOISE))).max())
 
 
 def needs_projection(chain: Chain, xs: Tensor) -> bool:
