@@ -355,8 +355,8 @@ def test_the_sum_over_subjects_is_within_the_tolerance(count, gap, level):
 
 
 def test_one_fast_subject_among_many_gets_its_steps():
-    rates, y = np.full(200, 0.5), 0.2 * np.random.default_rng(0).standard_normal((200, 2))
-    rates[100], y[100] = 20, [0.07, -0.08]
+    rates, y = np.full(200, 0.5), 0.05 * np.random.default_rng(0).standard_normal((200, 2))
+    rates[100], y[100] = 20, [0.05, -0.04]
     bridge = fit(at=[1, 2], y=y[..., None], noise_std=0.02, per_subject={"rate": rates})
     expected = kalman([1, 2], y[100], 0.02, rate=20)[0]
     assert float(bridge.log_likelihood()[100]) == pytest.approx(expected, abs=0.05)

@@ -89,9 +89,8 @@ class Ladder:
         data = (~self.y.isnan()).any(2).sum(1).cpu()
         self._tolerance = (TOLERANCE_PER_DATUM * data.double()).clamp_min(TOLERANCE)
         # A study's log p is the sum over its subjects, and has the tolerance of one series of that length.
-        self._mean_tolerance = max(
-            TOLERANCE / len(self._all), TOLERANCE_PER_DATUM * int(data.sum()) / len(data)
-        )
+        usual = TOLERANCE_PER_DATUM * float(data.double().mean())
+        self._mean_tolerance = max(usual, TOLERANCE / len(self._all))
         coarsest = self._grid(self._ts, self._steps._replace(halvings=0))
         ends = _clock(coarsest)[:: len(grid.steps.scheme.drift_shares)]
         self._times = ends[torch.linspace(0, len(ends) - 1, _TIMES + 1, device="cpu").round().long()].unique()
@@ -321,9 +320,8 @@ def checked(model: Model, y: Tensor, carried: Carried | None = None) -> Model:
         return replace(model, grid_error=0.0)
     with torch.inference_mode(False), model.running():
         # A series gets a guide of its own, so its paths are precise enough to confirm the tolerance.
-        ladder = Ladder(
-            model, y.clone(), 2, None, model.evidence.is_series, {} if carried is None else carried
-        )
+        is_thorough, carried = model.evidence.is_series, {} if carried is None else carried
+        ladder = Ladder(model, y.clone(), 2, is_thorough=is_thorough, carried=carried)
         return ladder.reported(ladder.climb(model.chain.grid.requested))
 
 

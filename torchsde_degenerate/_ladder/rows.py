@@ -35,5 +35,5 @@ def _traits(model: Model) -> Tensor:
     for table in *context.by_subject.values, *context.by_event.values(), *context.by_datum.values():
         if len(table) > 1:
             own = zeroed(table[context.subjects].to(x)).reshape(context.size, -1)
-            found += [own.amax(1), own.amin(1)][: own.shape[1]]
+            found += [own.amax(1), own.amin(1)]
     return torch.stack(found, 1)

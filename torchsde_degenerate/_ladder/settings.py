@@ -38,11 +38,12 @@ def settings(model: Model) -> list[Tensor] | None:
 
 
 def has_moved(model: Model, before: list[Tensor] | None) -> bool:
-    """Any move counts if the SDE reads the time or has breaks, since it may be that of a jump."""
+    """Any move counts if the SDE reads the time or jumps with a clock, since it may move a jump."""
     steps = model.chain.grid.steps
     with model.running():
         now = settings(model)
-        share = _MOVED * (not (model.dynamics.reads_time or steps.breaks or steps.own_breaks))
+        has_clock = bool(steps.breaks or steps.own_breaks) and model.dynamics.may_read_a_clock
+        share = _MOVED * (not (model.dynamics.reads_time or has_clock))
     if before is None or now is None:
         return False
     if [one.shape for one in before] != [one.shape for one in now]:

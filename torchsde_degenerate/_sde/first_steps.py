@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .._base.calculus import zeroed
-from .._base.limits import paths_within_budget
+from .._base.limits import LARGEST_STATE, paths_within_budget
 from .._base.naming import named_tensors
 from .._base.random import normal
 from .breaks import find_breaks, with_shifted
@@ -55,7 +55,7 @@ def first_steps(
     x = chain.start.draw(max(8, min(_PATHS, paths_within_budget(64 * (n + d)))), generator).double()
     steps = with_breaks(Steps(SPLITTING, longest), chain_on, ts, at)
     longest, x = _stable(chain_on, ts, steps, x, at is not None)
-    halvings, without = 0, _noiseless_coordinates(chain, x)
+    halvings, without = 0, _noiseless_coordinates(chain, x) if exact_values or n <= LARGEST_STATE else 0
     if without >= _DEEP:
         early = _early_breaks(torch.cat([ts, data[0]]).unique() if len(data) == 1 else ts, longest)
         steps = steps._replace(breaks=tuple(sorted({*steps.breaks, *early})))
