@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -20,6 +19,7 @@ from .halving import on_fine_steps
 from .newton import FLAT, LEVEL, Quadratic, Undefined, ascend, jackknife, principal_axes, quadratic
 from .objective import Objective
 from .refinement import Optimum, measured_height, refine
+from .ridges import TooCurved, on_ridges, profiled
 from .scans import along
 from .search import Peak, Search
 
@@ -158,6 +158,15 @@ def _hold(objective: Objective, local: Quadratic) -> Quadratic:
 
 
 def _examined(objective: Objective, optimum: Optimum) -> Findings:
+    try:
+        optimum = on_ridges(objective, optimum)
+    except TooCurved:
+        return unfinished(
+            objective,
+            "the likelihood has a narrow, curved ridge, and these standard errors are far too small. Write "
+            "the model in parameters that the data determine one by one, such as a rate at a typical "
+            "temperature.",
+        )
     local, is_held, is_idle = optimum.local, ~objective.held.isnan(), objective.is_idle
     identity = torch.ones_like(local.u).diag()
     basis = identity[~is_held]
@@ -211,7 +220,9 @@ def _flat_axes(objective: Objective, optimum: Optimum, curvatures: Tensor, axes:
         is_other = ~is_flat
         is_other[i] = False
         others = (axes * spans[:, None])[is_other]
-        points = torch.stack([_profiled(objective, local.u + sign * moves[i], others) for sign in (0, 1, -1)])
+        points = torch.stack(
+            [profiled(objective.cheap, local.u + sign * moves[i], others) for sign in (0, 1, -1)]
+        )
         values = objective.cheap(points)[:, 0]
         if curvatures[i] > 4 * FLAT and (values[0] - values[1:]).min() > LEVEL:
             continue
@@ -222,16 +233,3 @@ def _flat_axes(objective: Objective, optimum: Optimum, curvatures: Tensor, axes:
                 raise _Higher(end)
             is_flat[i] |= fall.abs() < _LEVEL_ALONG
     return is_flat
-
-
-def _profiled(objective: Objective, u: Tensor, axes: Tensor) -> Tensor:
-    """The best point that differs from `u` along `axes`, each of which is about one sd long."""
-
-    def restricted(v: Tensor) -> Tensor:
-        return objective.cheap(u + v @ axes)
-
-    with suppress(Undefined):
-        if len(v := u.new_zeros(len(axes))):
-            guess = replace(Quadratic.guess(v, v + 1e-3), information=(v + 1).diag()[None])
-            return u + ascend(restricted, quadratic(restricted, v, guess), 0.03, _MOST_STEPS).u @ axes
-    return u

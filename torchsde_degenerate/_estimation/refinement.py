@@ -26,7 +26,6 @@ SHIFT = 0.1  # The tolerance of an estimate's error from the steps, in standard 
 _FAITHFUL = 0.5  # The relative error of its curvature up to which the Gaussian model is followed,
 _FURTHEST = 4.0  # and how many sds it may be off.
 _MOST_ROUNDS, _MOST_STEPS = 12, 12
-_BENT, _MOST_NARROWINGS = 0.08, 6  # The relative change of a curvature or variance that calls for narrowing.
 _ASTRAY = 2.0  # In log likelihood, under that of the start.
 
 
@@ -55,34 +54,8 @@ def surrogate(objective: Objective, correction: Quadratic) -> Function:
 
 def _followed(objective: Objective, local: Quadratic, correction: Quadratic) -> Optimum:
     function = surrogate(objective, correction)
-    # A switch is averaged over its step, so narrow differences would see the steps.
-    may_narrow = not objective.surface.model.dynamics.jumps_in(objective.unknowns.parameters)
-    objective.keep(found := _peak(function, local, may_narrow))
+    objective.keep(found := ascend(function, quadratic(function, local.u, local), 2 * PRECISION, _MOST_STEPS))
     return Optimum(found, correction, found.distance < 4 * PRECISION)
-
-
-def _peak(function: Function, local: Quadratic, may_narrow: bool) -> Quadratic:
-    """Differences that leave a curved ridge overstate its curvature, so they narrow until the sds rest.
-
-    Rounding could pass for that, but it does not make them grow every time.
-    """
-
-    def climbed(local: Quadratic, share: float) -> Quadratic:
-        local = quadratic(function, local.u, local, share * WIDTH)
-        return ascend(function, local, 2 * PRECISION * share**2, _MOST_STEPS, width=share * WIDTH)
-
-    local = climbed(local, 1)
-    if not may_narrow or len(local.u) == 1:
-        return local
-    frame = local.frame(WIDTH / 2)
-    gains = (differences(function, local, frame, 0) - local).curvatures(frame)[0]
-    if (gains > -_BENT * (frame @ local.precision * frame).sum(1)).all():
-        return local
-    for halvings in range(1, _MOST_NARROWINGS + 1):
-        wider, local = local, climbed(local, 0.5**halvings)
-        if (local.covariance.diagonal() / wider.covariance.diagonal()).log().max() < _BENT:
-            return wider
-    return local
 
 
 def refine(objective: Objective, local: Quadratic, precision: float = PRECISION) -> Optimum:

@@ -1,0 +1,102 @@
+"""Curvature along a ridge that bends, as where the data determine only the product of two parameters.
+
+Straight differences leave such a ridge, and overstate its curvature. The profile likelihood stays on it.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .effort import PRECISION
+from .newton import WIDTH, Function, Quadratic, Undefined, ascend, quadratic
+from .objective import Objective
+from .refinement import Optimum, surrogate
+
+_BENT = 1.25  # The fall at one sd over that of a parabola, from which a ridge bends.
+_FURTHEST = 3.0  # In u, at which that fall is taken if one sd is further.
+_OVERSTATED = 2.0  # The growth of a variance on the profile, from which a response surface is not believed.
+_LOST = 1.0  # In log likelihood: a fall in one step that shows the ridge to be lost.
+_PROFILED = 0.01  # In sds: how near a profile comes to the best of the other coordinates.
+_MOST_STEPS = 12
+
+
+class TooCurved(Exception):
+    """No quadratic describes the peak."""
+
+
+def on_ridges(objective: Objective, optimum: Optimum) -> Optimum:
+    """With the slope and the curvature of the profile, along each axis from which a ridge bends away.
+
+    The corrected Gaussian model finds the ridge, and paths measure it. One that has no correction can only
+    show that there is such a ridge.
+    """
+    local, correction = optimum.local, optimum.correction
+    if not objective.is_smooth or len(local.u) == 1:
+        return optimum
+    model = surrogate(objective, correction) if correction else objective.approximate
+    heights = objective.simulated if correction else model
+    for _ in range(_MOST_STEPS):
+        earlier, frame = local, local.frame(WIDTH, least_curvature=1.0)
+        for i in _bent_axes(model, local, frame):
+            local, frame = _with_profile(model, heights, local, frame, i)
+        growth = (local.covariance.diagonal() / earlier.covariance.diagonal()).max()
+        if local is optimum.local or not correction and growth < _OVERSTATED:
+            return optimum
+        if not correction or local is earlier or local.value[0] < earlier.value[0] - _LOST:
+            break
+        if growth < _BENT and (local.distance < 2 * PRECISION or local.is_within_noise):
+            objective.keep(local)
+            return optimum._replace(local=local)
+    raise TooCurved
+
+
+def _bent_axes(model: Function, local: Quadratic, frame: Tensor) -> list[int]:
+    curvatures = (frame @ local.precision * frame).sum(1)
+    spans = torch.minimum(curvatures.rsqrt(), _FURTHEST / frame.norm(dim=1))
+    moves = frame * spans[:, None]
+    values = model(torch.cat([local.u[None], local.u + moves, local.u - moves]))[:, 0]
+    falls = (values[0] - values[1:]).view(2, -1).sum(0)
+    return (falls > _BENT * curvatures * spans**2).nonzero()[:, 0].tolist()
+
+
+def _with_profile(
+    model: Function, heights: Function, local: Quadratic, frame: Tensor, i: int
+) -> tuple[Quadratic, Tensor]:
+    """One Newton step further, with the profile along row `i` of `frame`. That row becomes its chord."""
+    is_other = torch.arange(len(frame), device="cpu") != i
+    others = frame[is_other] / WIDTH
+    middle = profiled(model, local.u + local.step, others)
+    ends = [profiled(model, middle + sign * frame[i], others) for sign in (1, -1)]
+    value, up, down = values = heights(torch.stack([middle, *ends]))
+    if not values.isfinite().all():
+        return local, frame
+    # The other slopes are now zero, but keep their Monte Carlo errors.
+    information, slopes = frame @ local.information @ frame.T, (local.gradient - local.gradient[0]) @ frame.T
+    information[:, i, i], slopes[:, i] = 2 * value - up - down, (up - down) / 2
+    frame = torch.where(is_other[:, None], frame, (ends[0] - ends[1]) / 2)
+    inverse = frame.inverse()
+    found = Quadratic(middle, value, slopes @ inverse.T, inverse @ information @ inverse.T, local.resolution)
+    return found, frame
+
+
+def profiled(function: Function, u: Tensor, axes: Tensor) -> Tensor:
+    """The best point that differs from `u` along `axes`, each of which is about one sd long."""
+
+    def restricted(v: Tensor, unit: float = 1) -> Tensor:
+        return function(u + unit * v @ axes)
+
+    with suppress(Undefined, torch.linalg.LinAlgError):
+        if len(v := u.new_zeros(len(axes))):
+            guess = replace(Quadratic.guess(v, v + 1e-3), information=(v + 1).diag()[None])
+            first = quadratic(restricted, v, guess)
+            unit = max(1, first.distance)  # A step is at most one unit long, and the ridge may be far.
+            first = Quadratic(
+                v, first.value, unit * first.gradient, unit**2 * first.information, (v + 1e-3) / unit
+            )
+            return u + unit * ascend(partial(restricted, unit=unit), first, _PROFILED, _MOST_STEPS).u @ axes
+    return u
