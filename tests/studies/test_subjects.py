@@ -366,3 +366,38 @@ def test_a_new_subject_that_overflows_on_the_old_steps():
     bridge = fit(ts=[0, 5, 10], per_subject={"rate": [0.5] * 4})
     found = bridge.log_likelihood([[0, 0.05]], at=[[1.0, 2.0]], per_subject={"rate": [60.0]})
     assert float(found) == pytest.approx(kalman([1, 2], [0, 0.05], 0.2, rate=60)[0], abs=0.05)
+
+
+def test_a_new_subject_that_is_far_faster():
+    bridge = fit(x0=1.0, per_subject={"rate": [0.5] * 4}, noise_std=0.02)
+    found = bridge.log_likelihood([[0, 0.03]], at=[[1.0, 2.0]], per_subject={"rate": [200.0]})
+    assert float(found) == pytest.approx(kalman([1, 2], [0, 0.03], 0.02, 1.0, 200)[0], abs=0.05)
+
+
+class Late(Relaxing):
+    """From t = 1 on, at a rate that neither covariate shows alone."""
+
+    def f(self, t, x):
+        return (self.level - self.rate) * x * (t > 1)
+
+
+def test_a_subject_that_is_fast_only_later_gets_its_steps():
+    y, levels = 0.2 * np.random.default_rng(0).standard_normal((200, 3)), np.arange(200.0)
+    rates = levels + 0.5
+    rates[100], y[100] = 160, 0.07
+    covariates = {"rate": rates, "level": levels}
+    bridge = fit(Late(), at=[1.5, 2, 3], y=y[..., None], noise_std=0.02, per_subject=covariates)
+    expected = kalman([0.5, 1, 2], y[100], 0.02, rate=60, x0_variance=0.25)[0]
+    assert float(bridge.log_likelihood()[100]) == pytest.approx(expected, abs=0.05)
+
+
+class Activated(Relaxing):
+    def f(self, t, x):
+        return -(100 - self.rate).exp() * x
+
+
+def test_the_steps_follow_a_small_move_of_a_parameter_in_an_exponent():
+    bridge = fit(sde := Activated(100.0), x0=1.0, at=[1, 2], y=[0.1, 0.0], noise_std=0.05)
+    sde.rate.fill_(96.0)
+    expected = kalman([1, 2], [0.1, 0], 0.05, 1.0, math.exp(4))[0]
+    assert float(bridge.log_likelihood()) == pytest.approx(expected, abs=0.05)

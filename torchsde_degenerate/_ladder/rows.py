@@ -9,7 +9,7 @@ from .._base.calculus import zeroed
 from .._proposals.model import Model
 
 _ROWS = 64  # That are chosen by their data, and at most as many again by their subjects' traits.
-_EXTREMES, _STATES = 3, 8  # Subjects at each end of a trait, and trial states on which drifts are compared.
+_EXTREMES, _STATES = 3, 8  # Subjects at each end of a trait, and the states and steps that compare drifts.
 
 
 def checked_rows(model: Model, y: Tensor) -> Tensor:
@@ -30,8 +30,9 @@ def _traits(model: Model) -> Tensor:
     """For each subject: how much its drift varies, and the range of its covariates, doses and error bars."""
     context, (states, usual) = model.chain.context, model.evidence.observed.pool
     x = states[torch.arange(_STATES, device=states.device) * usual // _STATES]
-    drifts = model.chain.at(0, x.repeat(context.size, 1))[0].unflatten(0, (context.size, -1))
-    found = [drifts.std(1).norm(dim=1).nan_to_num(torch.inf)]
+    steps = {j * (model.dynamics.K - 1) // (_STATES - 1) for j in range(_STATES)}
+    drifts = torch.cat([model.chain.at(k, x.repeat(context.size, 1))[0] for k in sorted(steps)], 1)
+    found = [drifts.unflatten(0, (context.size, -1)).std(1).norm(dim=1).nan_to_num(torch.inf)]
     for table in *context.by_subject.values, *context.by_event.values(), *context.by_datum.values():
         if len(table) > 1:
             own = zeroed(table[context.subjects].to(x)).reshape(context.size, -1)

@@ -11,11 +11,11 @@ from .._proposals.model import Model
 
 _MOVED = 0.05  # The relative change after which the steps are checked again.
 _MOST_PARAMETERS = 64  # In one tensor.
-_PROBED = 8  # Trial states, on which code that has no graph is run at every time.
+_PROBED = 8  # Trial states, on which the code is run: at every time, if it has no graph.
 
 
 def settings(model: Model) -> list[Tensor] | None:
-    """The tensors that it holds, and the numbers in its graph or else its values. Given steps need none."""
+    """The tensors that it holds, and the numbers in its graph, and its values. Given steps need none."""
     chain = model.chain
     if chain.grid.steps.are_given:
         return None
@@ -25,13 +25,15 @@ def settings(model: Model) -> list[Tensor] | None:
             {name: one for name, one in model.owners().items() if code.listing is None or name}
         )
         found = [*{id(one): one for _, one in owned}.values(), *code.captured]
+        x = chain.start.example.flatten(1) if observation is None else observation.pool.states
+        x, times = x[:: 1 + len(x) // _PROBED], chain.grid.shown_times.to(chain.dynamics.times)
         if code.listing is not None:
             numbers = [float.fromhex(one.value) for one in code.listing.lines if one.op == "constant"]
             found += torch.tensor(numbers, dtype=torch.float64, device="cpu")
+            # A small move of a parameter may be a large one of a rate, as in Arrhenius's law.
+            found += [zeroed(one).abs().mean() for one in chain.probe(x, times[:1])]
         else:
-            x = chain.start.example.flatten(1) if observation is None else observation.pool.states
-            times = chain.grid.shown_times[: None if chain.dynamics.reads_time else 1]
-            found += chain.probe(x[:: 1 + len(x) // _PROBED], times.to(chain.dynamics.times))
+            found += chain.probe(x, times[: None if chain.dynamics.reads_time else 1])
         return [
             zeroed(one.detach().to("cpu", torch.float64, copy=True)) for one in found if not one.is_complex()
         ]

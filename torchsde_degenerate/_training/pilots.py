@@ -36,6 +36,7 @@ class Pilot(NamedTuple):
     bottleneck: Tensor
     cost: float  # The relative variance of one path's weight, in the worst series.
     costs: dict[int, float]  # The same, of each interval alone, by the grid point at its end.
+    has_blown: bool  # Whether any path blew up.
 
 
 def run_pilot(
@@ -65,7 +66,8 @@ def run_pilot(
     strayed, wandered = strays.shares(normalised(log_weights), particles.memory["strays"])
     log_z, bottleneck = log_mean(log_weights), run.bottleneck.nodes(particles)
     cost = count * float(variance.max()) if log_z.isfinite().all() else math.inf
-    return Pilot(model, log_z, variance, strayed, wandered, bottleneck, cost, intervals.costs)
+    has_blown = bool(run.faults.blown.any())
+    return Pilot(model, log_z, variance, strayed, wandered, bottleneck, cost, intervals.costs, has_blown)
 
 
 @dataclass

@@ -125,7 +125,10 @@ def _guided(rows: Tensor, model: Model, negligible: float, earlier: Model | None
         chosen = _safest(pilot, explorer, generator)
         if len(lost := (chosen.log_z == -math.inf).nonzero()):
             row = int(lost[0])
-            raise ValueError(model.evidence.impossible(int(chosen.bottleneck[row]), int(rows[row]), row))
+            cause = model.evidence.impossible(int(chosen.bottleneck[row]), int(rows[row]), row)
+            raise (
+                TooCoarse(f"{cause} Paths also blew up. {FINER}.") if chosen.has_blown else ValueError(cause)
+            )
         best, cost = chosen.model, chosen.cost
     else:
         uneven_nodes = frozenset(node for node, cost in pilot.costs.items() if cost > _UNEVEN_INTERVAL)
