@@ -6,6 +6,7 @@ python -m benchmarks.estimation_speed --release FOLDER      # from `git worktree
 
 import argparse
 import inspect
+import itertools
 import statistics
 import sys
 import warnings
@@ -44,7 +45,8 @@ ANSWERS = {name: list(answers.values()) for name, (answers, _) in MAXIMA.items()
 NAMES = [*STARTS, "flu posterior", "fhn-series posterior", *STUDIES]
 _QUICK = [name for name in NAMES if name not in ("well-series", "dax", "measles", "leverage")]
 _PATIENCE = 40  # Seconds for one estimate.
-_FIRST_SEED, _LIMIT = 500_000, 20  # Of the random estimates, and the CPU seconds that each may take.
+_FIRST_SEED, _LIMIT = 1_000_000, 20  # Of the random estimates, and the CPU seconds that each may take.
+_FAMILIES = "estimate", "posterior", "subjects"
 
 
 def estimate(*model, method, **data):
@@ -100,10 +102,8 @@ def judged(count):
     """The outcome and the seconds of each random estimate."""
     torch.set_num_threads(1)
     verdicts = []
-    for seed in range(_FIRST_SEED, _FIRST_SEED + count):
-        problem = generate("estimate", seed, None)
-        problem.run = lambda _, study=problem.study: estimate(**study.arguments()[0])
-        verdicts.append(judge(problem, seed, _LIMIT))
+    for seed, family in zip(range(_FIRST_SEED, _FIRST_SEED + count), itertools.cycle(_FAMILIES)):
+        verdicts.append(judge(generate(family, seed, None), seed, _LIMIT))
     return [(one.outcome, one.seconds) for one in verdicts]
 
 

@@ -114,7 +114,8 @@ def estimate(
             objective = Objective(unknowns, coordinates, priors, generator, bar)
             with deadline(end):
                 findings, importance = _run(objective, num_draws)
-        fitted = partial(fit_problem, unknowns.problem_at(findings.theta), draw_seed(generator), progress)
+        problem_found = replace(unknowns.problem_at(findings.theta), longest=objective.longest_panel)
+        fitted = partial(fit_problem, problem_found, draw_seed(generator), progress)
         found = report(objective, findings, importance, num_draws, fitted)
         for name, (mean, sd) in _effects(objective, findings, importance).items():
             found.effects[name], found._effect_sds[name] = mean, sd

@@ -20,6 +20,7 @@ from .._base.substitution import changed
 from .._ladder.extrapolation import extrapolated
 from .._ladder.jumps import fastest_rate, jump_error
 from .._ladder.resolution import MOST_UNRESOLVED, unresolved_steps, with_clocks_reset
+from .._proposals.model import Model
 from .._smc.weights import normalised
 from .effort import PRECISION, log_likelihood
 from .findings import Findings
@@ -76,7 +77,7 @@ def on_fine_steps(
             return found
         rungs.append(_measured(found))
         errors, rates = _errors(objective, local := found.optimum.local, rungs, fastest)
-        if _is_unresolved(objective):
+        if any(map(_is_unresolved, objective.surface.cohorts)):
             errors = errors.clamp_min(_UNRESOLVED)
         is_as_wide = (
             prefers_coarse
@@ -96,9 +97,8 @@ def _is_as_wide(coarse: Findings, fine: Findings, noise: float) -> bool:
     return bool(changes.abs().max() < _WIDTH + 2 * noise)
 
 
-def _is_unresolved(objective: Objective) -> bool:
+def _is_unresolved(model: Model) -> bool:
     """Whether the SDE's own states meet a feature that is thinner than the steps."""
-    model = objective.surface.model
     (x, usual), chain = model.evidence.observed.pool, model.chain
     if usual < (size := chain.context.size):
         return False
@@ -206,7 +206,7 @@ def _beside_jumps(objective: Objective, local: Quadratic) -> Tensor:
 
     def at(u: Tensor) -> float:
         with model.running(), changed(unknowns.parameters, unknowns.split(objective.coordinates.theta(u))):
-            return float(jump_error(model, model.data).sum())
+            return sum(float(jump_error(one, one.data).sum()) for one in objective.surface.cohorts)
 
     lines = local.covariance / local.covariance.diagonal().sqrt()[:, None]
     if not (height := at(local.u)):

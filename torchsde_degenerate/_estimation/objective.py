@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from .._base.random import draw_seed
 from .._ladder.climbing import TOLERANCE, TOLERANCE_PER_DATUM
 from .._sde.grid import Steps
 from .._smc.weights import jackknifed
+from .cohorts import own_halvings
 from .coordinates import Coordinates
 from .integrated import IntegratedSurface, is_integrable
 from .linear import KalmanSurface, is_linear
@@ -96,8 +98,15 @@ class Objective:
 
     @property
     def may_halve(self) -> bool:
-        is_short = 2 * self.surface.model.evidence.nodes[-1] <= _MOST_STEPS and 2 * self.work <= _MOST_WORK
+        is_short = 2 * self.surface.longest <= _MOST_STEPS and 2 * self.work <= _MOST_WORK
         return self.steps is not None and is_short
+
+    @property
+    def longest_panel(self) -> float:
+        """That `fit` need try. The last two halvings only confirmed it."""
+        if self.steps is None:
+            return math.inf
+        return self.steps.longest / 2 ** (self.steps.halvings + int(self.surface.halvings.max()) - 2)
 
     @property
     def tolerance(self) -> float:
@@ -107,8 +116,7 @@ class Objective:
     @property
     def work(self) -> int:
         """The cost of one path for each subject, in steps of one coordinate."""
-        model = self.surface.model
-        return len(model.data) * model.evidence.nodes[-1] * model.dynamics.n + 1
+        return self.surface.total_steps * self.surface.model.dynamics.n + 1
 
     @property
     def path_work(self) -> int:
@@ -155,7 +163,7 @@ class Objective:
     def adapted(self, theta: Tensor) -> Surface:
         """A surface whose guides and defences are those that `fit` would take at `theta`."""
         surface = (Surface if self.keeps_paths else self._kind)(
-            self.unknowns, theta, self.steps, self.keeps_paths
+            self.unknowns, theta, self.steps, self.keeps_paths, halvings=self.surface.halvings
         )
         # Paths have other data where the intervals between exact states are not run side by side.
         surface.adapt(() if self.keeps_paths else self.surface.subsets)
@@ -168,10 +176,20 @@ class Objective:
         except ValueError as error:
             self.surface.error = error
 
-    def regrid(self, steps: Steps) -> None:
-        """At the best values so far."""
+    def own_halvings(self, steps: Steps) -> Tensor:
+        """Of those `steps` for each subject, at the best values so far."""
+        if self._kind is Surface and self.is_smooth and self.unknowns.model.chain.context.size > 1:
+            with suppress(ValueError):
+                return own_halvings(self.surface, self.theta, steps, self.tolerance)
+        return self.surface.halvings
+
+    def regrid(self, steps: Steps, halvings: Tensor | None = None) -> None:
+        """At the best values so far. By default, subjects keep their own `halvings`."""
         earlier, self.steps = self.surface, steps
-        self.surface = type(earlier)(self.unknowns, self.theta, steps, self.keeps_paths, earlier.model)
+        halvings = earlier.halvings if halvings is None else halvings
+        self.surface = type(earlier)(
+            self.unknowns, self.theta, steps, self.keeps_paths, earlier.model, halvings
+        )
         self.surface.inherit(earlier)
 
     def halve(self) -> None:

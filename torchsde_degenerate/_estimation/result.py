@@ -84,7 +84,7 @@ class Estimate:
     def bridge(self) -> Bridge:
         """The model given the data, at `values` whatever becomes of your parameters.
 
-        It is fitted on first use.
+        It is fitted on first use, from near the steps that the estimate needed.
         """
         return self._fit()
 

@@ -76,6 +76,8 @@ class Search:
         """Leaves the objective ready for around the best peak."""
         objective = self.objective
         objective.announce("climbing")
+        if objective.steps is not None and (halvings := objective.own_halvings(objective.steps)).any():
+            objective.regrid(objective.steps, halvings)
         objective.move(self._start)
         self._find_scales(objective.unknowns.start)
         self._find_signs()
@@ -84,8 +86,9 @@ class Search:
             # The SDE may be far stiffer at the start than at the peak, or less so.
             with suppress(ValueError):
                 steps = objective.unknowns.problem_on(objective.theta, None).chain()[0].grid.steps
-                if steps != objective.steps:
-                    self._regrid(steps)
+                halvings = objective.own_halvings(steps)
+                if steps != objective.steps or not torch.equal(halvings, objective.surface.halvings):
+                    self._regrid(steps, halvings)
         while self._is_too_coarse():
             pass
 
@@ -149,10 +152,10 @@ class Search:
                     f"nearer, and check the units of y. {objective.surface.error or ''}"
                 ) from objective.surface.error
 
-    def _regrid(self, steps: Steps) -> None:
+    def _regrid(self, steps: Steps, halvings: Tensor | None = None) -> None:
         """Climb again on other steps: from the best peak and, if that has moved far, from the start."""
         objective, grid, peaks = self.objective, self.objective.grid, self.peaks
-        objective.regrid(steps)
+        objective.regrid(steps, halvings)
         self.peaks = []
         if not (found := self._climb(peaks[0].local.u)) or found.local.distance_to(peaks[0].local.u) > _FAR:
             self._climb(self._start)

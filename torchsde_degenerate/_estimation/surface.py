@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -28,7 +29,7 @@ from .._sde.grid import Steps
 from .._smc.genealogy import History
 from .._smc.protocols import Observer
 from .._smc.weights import log_mean, normalised
-from .._training.series import Part, adapt
+from .._training.series import Part, adapt_series
 from .approximation import BatchSmoother
 from .intervals import side_by_side
 from .subsets import Subset
@@ -56,6 +57,8 @@ class Surface:
     """Scales and landings are planned at `centre`. They affect efficiency, and not what is estimated.
 
     Attributes:
+        model: That of all the subjects, on the `steps`.
+        halvings: `(B,)`: how often those are halved again for each subject.
         is_smooth: Whether `approximate` can be had at all.
         is_exact: Whether that is the likelihood itself, so that no guide is needed.
         error: The last one that made some θ count as undefined.
@@ -70,29 +73,35 @@ class Surface:
         steps: Steps | None,
         keeps_paths: bool = False,
         like: Model | None = None,
+        halvings: Tensor | None = None,
     ) -> None:
-        problem = unknowns.problem_on(centre, steps)
-        if keeps_paths:
-            problem = replace(problem, ts=unknowns.problem.ts)
-        elif unknowns.has_independent_intervals:
-            problem = side_by_side(problem, unknowns.y)
-        self.unknowns = unknowns
-        self.model = replace(set_up(problem, like, unknowns.inspected), shares=Shares())
-        self.centre = centre
+        self.unknowns, self.centre, self.steps = unknowns, centre, steps
+        self.model = _model(unknowns, centre, steps, keeps_paths, like)
+        self.halvings = torch.zeros(len(self.model.data), dtype=torch.long, device=_CPU)
+        if halvings is not None:  # They are for other rows where intervals no longer run side by side.
+            self.halvings += halvings if len(halvings) == len(self.halvings) else halvings.max()
+        self._models = {0: self.model}
+        for more in filter(None, self.halvings.unique().tolist()):
+            assert steps is not None
+            own = steps._replace(halvings=steps.halvings + more)
+            self._models[more] = _model(unknowns, centre, own, keeps_paths, self.model)
         self.error: Exception | None = None
         self.fault: Exception | None = None
         self._faults = 0
         self._known: dict[tuple[float, ...], float] = {}  # What `approximate` gave, from these anchors:
         self._known_anchors: list[SeriesGuide | None] = []
         self.subsets, self.linearises_once, self._failures = list[Subset](), False, 0
+        effects = unknowns.problem.effects
         # A line through a jump in a random effect, as in a lag, would give a likelihood with false peaks.
-        self.is_smooth = not self.model.dynamics.jumps_in(one.tensor for one in problem.effects)
+        self.is_smooth = not self.model.dynamics.jumps_in(one.tensor for one in effects)
         # Nothing that is drawn counts in an ODE, or if every step ends on a datum that is the whole state.
         is_pinned = unknowns.has_independent_intervals and self.model.dynamics.K == 1
-        self.is_exact = (is_pinned or unknowns.is_noiseless and not problem.effects) and not keeps_paths
+        self.is_exact = (is_pinned or unknowns.is_noiseless and not effects) and not keeps_paths
         with self.running():
-            for rows in self.model.evidence.alike(self.model.data):
-                model = self.model.for_rows(self.model.data, rows)
+            for alike, more in itertools.product(self.model.evidence.alike(self.model.data), self._models):
+                if not len(rows := alike[self.halvings.to(alike.device)[alike] == more]):
+                    continue
+                model = self._models[more].for_rows(self._models[more].data, rows)
                 given = model.evidence.given(model.data)
                 self.subsets.append(Subset(rows, model, bool(given.sites())))
                 self.is_smooth &= not any(term.is_all_or_nothing for term in given.terms)
@@ -101,10 +110,25 @@ class Surface:
                 "y holds no value that the noise can affect, so there is nothing to estimate from."
             )
         n, d = self.model.dynamics.n, self.model.dynamics.d
-        self._guide_values = _TABLES * self.model.evidence.nodes[-1] * n * max(n, d) + 1
+        self._guide_values = _TABLES * self.total_steps // len(self.model.data) * n * max(n, d) + 1
 
     def running(self) -> AbstractContextManager[Any]:
         return self.model.running()
+
+    @property
+    def total_steps(self) -> int:
+        """Of one path for each subject."""
+        return sum(len(part.rows) * part.model.evidence.nodes[-1] for part in self.subsets)
+
+    @property
+    def longest(self) -> int:
+        """The most steps that a subject takes."""
+        return max(model.evidence.nodes[-1] for model in self._models.values())
+
+    @property
+    def cohorts(self) -> list[Model]:
+        """One for each set of subjects that share their steps."""
+        return [part.model for part in self.subsets] if self.halvings.any() else [self.model]
 
     @property
     def has_poor_guide(self) -> bool:
@@ -152,7 +176,8 @@ class Surface:
             return
         with self.running():
             known = [Part(one.rows, one.model.steered(guide=one.anchor)) for one in earlier]
-            for part, ready in zip(self.subsets, adapt(self.model, self.model.data, _NEGLIGIBLE, known)):
+            parts = [Part(one.rows, one.model) for one in self.subsets]
+            for part, ready in zip(self.subsets, adapt_series(parts, _NEGLIGIBLE, known)):
                 part.model, part.has_poor_guide, part.cost = ready.model, ready.has_poor_guide, ready.cost
                 if isinstance(guide := ready.model.control.guide, SeriesGuide):
                     part.anchor = guide
@@ -165,10 +190,12 @@ class Surface:
 
     def inherit(self, other: Surface) -> None:
         """Take the sets of subjects, the guides and the defences of one on other steps."""
-        if self.is_exact or len(other.model.data) != len(self.model.data):
+        if self.is_exact or not torch.equal(other.halvings, self.halvings):
             return
         with self.running(), suppress(ValueError):
-            self.subsets = [part.carried_to(self.model) for part in other.subsets]
+            self.subsets = [
+                part.carried_to(self._models[int(self.halvings[int(part.rows[0])])]) for part in other.subsets
+            ]
 
     def settle(self, theta: Tensor) -> None:
         """Move the anchors to `theta`, if the model is defined there."""
@@ -196,19 +223,34 @@ class Surface:
         if self.is_exact:
             return self.simulate(thetas, 1, 1, 0, Coupling.NOISE).sum((1, 2))
 
+        return self._gaussian(thetas, is_cold).sum(1)
+
+    def by_subject(self, theta: Tensor, is_wanted: Tensor) -> Tensor:
+        """`(B,)`: the terms of `approximate` from a filter, and zero for subjects that are not wanted."""
+        some = copy.copy(self)
+        picks = ((part, is_wanted[part.rows.cpu()].nonzero()[:, 0].to(part.rows)) for part in self.subsets)
+        some.subsets = [
+            one if len(own) == len(one.rows) else one.select(own) for one, own in picks if len(own)
+        ]
+        if self.is_exact:
+            return some.simulate(theta[None], 1, 1, 0, Coupling.NOISE)[0, 0]
+        return some._gaussian(theta[None], True)[0]
+
+    def _gaussian(self, thetas: Tensor, is_cold: bool) -> Tensor:
         def work(thetas: Tensor) -> Tensor:
-            total = thetas.new_zeros(len(thetas))
+            terms = thetas.new_zeros(len(thetas), len(self.model.data))
             for part in filter(lambda part: part.has_sites, self.subsets):
                 smoother = self._smoother(part, thetas)
                 belief = (
                     smoother._filtered() if is_cold or part.anchor is None else smoother.tiled(part.anchor)
                 )
                 values = smoother.log_likelihood(belief, 1 if is_cold or part.has_poor_guide else _ROUNDS)
-                total += values.view(len(thetas), -1).sum(1).cpu()
-            return total
+                terms[:, part.rows.cpu()] = values.view(len(thetas), -1).to(terms)
+            return terms
 
         with self.running():
-            return torch.cat([self._defined(work, some, ()) for some in thetas.split(self.at_once(1))])
+            chunks = thetas.split(self.at_once(1))
+            return torch.cat([self._defined(work, some, (len(self.model.data),)) for some in chunks])
 
     def simulate(self, thetas: Tensor, count: int, replicates: int, seed: int, coupling: Coupling) -> Tensor:
         """`(G, replicates, B)`: the log of an unbiased estimate for each subject, from `count` paths."""
@@ -390,6 +432,17 @@ class Surface:
                 self.raise_fault()
             return thetas.new_full((1, *shape), -math.inf)
         return torch.cat([self._defined(work, some, shape) for some in thetas.chunk(2)])
+
+
+def _model(
+    unknowns: Unknowns, centre: Tensor, steps: Steps | None, keeps_paths: bool, like: Model | None
+) -> Model:
+    problem = unknowns.problem_on(centre, steps)
+    if keeps_paths:
+        problem = replace(problem, ts=unknowns.problem.ts)
+    elif unknowns.has_independent_intervals:
+        problem = side_by_side(problem, unknowns.y)
+    return replace(set_up(problem, like, unknowns.inspected), shares=Shares())
 
 
 def subject_moments(shares: Tensor, values: Tensor) -> Tensor:

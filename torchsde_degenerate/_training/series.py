@@ -64,6 +64,11 @@ def adapt(
     parts = [Part(rows, model.for_rows(y, rows)) for rows in model.evidence.alike(y)]
     if not model.evidence.is_series:
         return [_for_end(model, part) for part in parts]
+    return adapt_series(parts, negligible, earlier)
+
+
+def adapt_series(parts: Sequence[Part], negligible: float, earlier: Sequence[Part]) -> list[Part]:
+    """As `adapt`, for `parts` that may each have their own steps."""
     known = {
         tuple(one.rows.tolist()): one.model
         for one in earlier

@@ -75,6 +75,7 @@ class Problem:
     tilt: bool = False
     method: str | None = "euler"
     steps: Steps | None = None  # In place of those that `method` chooses.
+    longest: float = math.inf  # The longest panel that is worth trying, if earlier work has shown one.
     per_subject: Mapping[str, Any] | None = None
     per_datum: Mapping[str, Any] | None = None
     interventions: Any = None
@@ -184,7 +185,10 @@ class Problem:
             return Steps()
         chain = chain_on(Grid(ts[[0, -1]]))
         with self._running(chain):
-            return first_steps(chain_on, ts, at, self._exact_values(chain))
+            steps = first_steps(chain_on, ts, at, self._exact_values(chain))
+        return steps._replace(
+            halvings=max(steps.halvings, int(math.log2(max(1, steps.longest / self.longest))))
+        )
 
     def _exact_values(self, chain: Chain) -> int:
         """At most how many a datum has."""
