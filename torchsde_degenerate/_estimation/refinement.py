@@ -36,6 +36,7 @@ class Optimum(NamedTuple):
     correction: Quadratic | None
     has_arrived: bool
     batches: Sequence[Batch] = ()  # Of the response surface that measured it, if one did.
+    is_straight: bool = False  # Whether it has been seen to lie on no ridge that bends.
 
     def at_height(self, height: float, error: float) -> Optimum:
         """With the top of `local` measured again, to within that `error`."""
@@ -126,7 +127,7 @@ def _gap(objective: Objective, u: Tensor) -> Tensor:
 
 def resumed(objective: Objective, earlier: Optimum, precision: float) -> Optimum | None:
     """The `earlier` peak on shorter steps, if little has changed. It then takes few paths, or none."""
-    (local, correction, _, batches), optimum = earlier, None
+    local, correction, batches, optimum = earlier.local, earlier.correction, earlier.batches, None
     with suppress(Undefined):
         # Long steps can make curvature noisy. It must not be carried on.
         if local.sd_error > 4 * PRECISION:
@@ -138,7 +139,9 @@ def resumed(objective: Objective, earlier: Optimum, precision: float) -> Optimum
             optimum = _regressed(objective, local, precision, batches)
         elif found := _remeasured(objective, local, correction):
             optimum = _followed(objective, local, _pooled(found, correction, local))
-    return optimum if optimum and optimum.has_arrived and local.distance_to(optimum.local.u) < 1 else None
+    if not optimum or not optimum.has_arrived or not local.distance_to(optimum.local.u) < 1:
+        return None
+    return optimum._replace(is_straight=earlier.is_straight)
 
 
 def _is_slight(objective: Objective, correction: Quadratic, local: Quadratic) -> bool:

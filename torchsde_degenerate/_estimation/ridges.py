@@ -36,7 +36,7 @@ def on_ridges(objective: Objective, optimum: Optimum) -> Optimum:
     show that there is such a ridge.
     """
     local, correction = optimum.local, optimum.correction
-    if not objective.is_smooth or len(local.u) == 1:
+    if not objective.is_smooth or len(local.u) == 1 or optimum.is_straight:
         return optimum
     model = surrogate(objective, correction) if correction else objective.approximate
     heights = objective.simulated if correction else model
@@ -46,7 +46,7 @@ def on_ridges(objective: Objective, optimum: Optimum) -> Optimum:
             local, frame = _with_profile(model, heights, local, frame, i)
         growth = (local.covariance.diagonal() / earlier.covariance.diagonal()).max()
         if local is optimum.local or not correction and growth < _OVERSTATED:
-            return optimum
+            return optimum._replace(is_straight=True)
         if not correction or local is earlier or local.value[0] < earlier.value[0] - _LOST:
             break
         if growth < _BENT and (local.distance < 2 * PRECISION or local.is_within_noise):

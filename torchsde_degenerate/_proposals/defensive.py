@@ -144,14 +144,16 @@ def _kernels(
     leaps = None if leaps is None or not has.delayed else leaps[None, None]
     begin = {"has": has, "leaps": leaps, "levels": Random("uniform", (3,))}
     begin |= {"pushes": Random("normal", (d, _WAVES)) if has.amplified else None}
-    each: dict[str, Any] = {
-        "done": hs.new_tensor(done)[:, None],
-        "left": hs.new_tensor(lengths.repeat(lengths) - 1 - done)[:, None],
-    }
+    left = lengths.repeat(lengths) - 1 - done
+    each: dict[str, Any] = {"done": hs.new_tensor(done)[:, None], "left": hs.new_tensor(left)[:, None]}
     each |= {"wave": waves, "leaps": leaps, "inflation": inflation, "xi": Random("normal", (d,))}
+    # The density of a kick is half of a step's cost, so the early steps of long stretches go without.
+    is_early = (left >= _KICKED_STEPS) & bool(has.kicked and lengths.mean() > 2 * _KICKED_STEPS)
+    early, late = is_early.nonzero()[0], (~is_early).nonzero()[0]
     return [
         Kernel(_assigned, firsts, whole | begin, rows),
-        Kernel(_drawn, steps, each, range(len(steps))),
+        *([Kernel(_drawn, steps[early], each | {"left": None}, early)] if len(early) else []),
+        Kernel(_drawn, steps[late], each, late),
         Kernel(_closed, firsts + lengths - 1, whole, rows),
     ]
 
@@ -186,7 +188,7 @@ def _assigned(
 
 def _drawn(
     done: Tensor,
-    left: Tensor,
+    left: Tensor | None,
     wave: Tensor | None,
     leaps: Tensor | None,
     inflation: Tensor | None,
@@ -199,7 +201,7 @@ def _drawn(
     law, is_free = deflated(law, inflation), component == FREE
     if pushes is not None and wave is not None:
         xi = xi + pushes @ wave[0]
-    if kicks is not None:
+    if kicks is not None and left is not None:
         xi = torch.where(((component == _KICKED) & (when == left))[:, None], _KICK_SD * xi, xi)
     if delays is not None:
         waits = torch.where(component == _DELAYED, when - done, -1)
@@ -221,7 +223,7 @@ def _drawn(
         delays = delays.logaddexp(ending)
     if on_waves is not None and wave is not None:
         on_waves = torch.addcmul(on_waves, xi[..., None], wave)
-    if kicks is not None:
+    if kicks is not None and left is not None:
         density = 0.5 * (1 - _KICK_SD**-2) * row_sums(xi.square()) - xi.shape[1] * math.log(_KICK_SD)
         kicks = torch.where(left < _KICKED_STEPS, kicks.logaddexp(density), kicks)
     defence = Defence(when, so_far, pushes, on_waves, kicks, delays, way, leapt)

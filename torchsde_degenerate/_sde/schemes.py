@@ -114,8 +114,9 @@ class Splitting:
         # Row j holds the iterated integrals of channel j with each other. Cosines stand in for Lévy's areas.
         integrals = (own := noise.T[..., None]) * noise - units
         if dynamics.d > 1:
-            order = units.cumsum(2) - units.flip(2).cumsum(2).flip(2)
-            integrals = integrals + math.sqrt(2) * order * (_AREA_FREQUENCY * (own + noise)).cos()
+            is_later = units.cumsum(2) > units
+            areas = torch.where(is_later, math.sqrt(2) * (_AREA_FREQUENCY * (own + noise)).cos(), 0)
+            integrals = integrals + areas - areas.transpose(0, 2)
         changes = beside.apply(torch.cat([noise + integrals, noise - integrals]).flatten(0, 1))
         total = changes.unflatten(0, (-1, len(mean))).sum(0) - 2 * dynamics.d * sigma.apply(noise)
         return zeroed(total * (root / 4))
