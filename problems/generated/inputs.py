@@ -19,7 +19,7 @@ def shapes(low, high):
     return {
         "a box, by comparisons": lambda t: (t > low) & (t < high),
         "a box, by a branch": lambda t: 1.0 if low < t < high else 0.0,
-        "a box, or zero for no time": lambda t: 0.0 if t is None else float(low < t < high),
+        "a box, or zero for no time": lambda t: 0.0 if t is None else float(low < float(t) < high),
         "a triangle, by clamping": lambda t: (1 - (t - middle).abs() / half).clamp_min(0),
         "a triangle, by np.interp": lambda t: float(np.interp(float(t), knots, [0, 1, 0])),
         "a triangle, by max and np.interp": lambda t: max(0, np.interp(t, knots, [0, 1, 0])),

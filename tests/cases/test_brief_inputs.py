@@ -21,7 +21,7 @@ Y = law(0.3).loc + law(0.3).scale_tril @ torch.randn(len(AT), generator=rng()).d
 
 
 def by_python(t, x):
-    return 1 / WIDTH if ONSET <= t < ONSET + WIDTH else 0.0
+    return 1 / WIDTH if ONSET <= float(t) < ONSET + WIDTH else 0.0
 
 
 def by_clock(t, x):

@@ -80,9 +80,10 @@ def test_the_sde_always_gets_a_time(ramp):
     [
         (0.02, lambda t: (t > 3.3) & (t < 3.32)),
         (0.02, lambda t: 1.0 if 3.3 < t < 3.32 else 0.0),
+        (0.02, lambda t: 1.0 if 3.3 < float(t) < 3.32 else 0.0),
         (0.0004, lambda t: (t - 3.3002).abs() < 0.0002),
     ],
-    ids=["compared", "branched", "within a cell"],
+    ids=["compared", "branched", "in Python", "within a cell"],
 )
 def test_a_brief_input_whose_size_starts_at_zero(width, pulse):
     response = (TIMES > 3.4) * (-0.3 * (TIMES - 3.3)).exp() * math.expm1(0.3 * width) / (0.3 * width)
@@ -94,7 +95,7 @@ def test_a_brief_input_whose_size_starts_at_zero(width, pulse):
 @pytest.mark.parametrize("kind", ["parameter", "float", "branch"])
 def test_a_parameter_that_moves_and_acts_only_late(kind):
     if kind == "branch":
-        sde = Model(lambda self, t, x: -x * (1 if t < 3 else self.k))
+        sde = Model(lambda self, t, x: -x * (1 if float(t) < 3 else self.k))
     else:
         sde = Model(lambda self, t, x: -x * torch.where(t < 3, 1, self.k))
     sde.k = nn.Parameter(torch.tensor(1.0)) if kind == "parameter" else 1.0

@@ -6,6 +6,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from functools import partial, reduce
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.distributions import constraints
 from torch.overrides import TorchFunctionMode
 
 from .._base.substitution import tensors_in
+from .branches import each_way, outcome
 from .elementwise import array
 from .facts import degrees
 from .graph import Graph, Listing, Node, Untraceable
@@ -36,6 +38,7 @@ _MOST_ODD = 0.1  # The share of those rows that may be on the other side of a ju
 _ESCAPES = {"numpy", "__array__", "tolist", "data_ptr", "untyped_storage", "storage", "__dlpack__", "apply_"}
 _ESCAPES |= {"map_", "__cuda_array_interface__", "__reduce_ex__", "__deepcopy__", "__repr__", "__format__"}
 _ESCAPES |= {"__float__", "__int__", "__index__", "item"}  # As `torch.Tensor([...])` calls them.
+_TRUTHS = {"__bool__": bool, "item": bool, "__int__": int, "__index__": int, "__float__": float}
 
 
 class Code:
@@ -84,13 +87,14 @@ class Code:
         if (size := max(one.size for one in self.specs)) > MOST_ENTRIES:
             raise Untraceable(f"it takes {size:,} numbers for each path, which torch does faster")
         tracer = Tracer(Graph(), len(self.specs), _LANES * _MOST_PER_OPERATION)
+        tracer.clocks = range(len(rows), len(self.specs))
         inputs = [torch.cat([one[:1].detach()] * _LANES).contiguous() for one in rows]
         inputs += [one.detach().clone(memory_format=torch.contiguous_format) for one in shared]
         try:
             for place, one in enumerate(inputs):
                 tracer.declare(one, place, False, _LANES * (place < len(rows)))
             with _Watcher(tracer):
-                results = tracer.run(function, *inputs)
+                results = tracer.run(each_way, function, *inputs)
         except Exception as error:
             raise Untraceable(f"it raised {error!r:.200}") from error
         self.captured, self.operations = tracer.captured, tracer.operations
@@ -209,6 +213,10 @@ class _Watcher(TorchFunctionMode):
             except Untraceable as reason:
                 tracer.fail(str(reason))
             return True
+        if name == "__bool__" or name in _TRUTHS and args[0].dtype == torch.bool:
+            with suppress(Untraceable):
+                if (taken := outcome(tracer, args[0])) is not None:
+                    return _TRUTHS[name](taken)
         if name in _ESCAPES:
             tracer.leaves_torch(args[:1], "it takes a value out of torch, as NumPy or float() does")
         elif name == "new" and (read := list(tensors_in(args[1:]))):

@@ -9,10 +9,11 @@ from __future__ import annotations
 import dis
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ from . import rules
 from .elementwise import Nodes, array, kind_of
 from .graph import MOST_NODES, Graph, Node, Untraceable
 
+BRANCH = "it reads a value into Python, as a branch does"
+_OUTLIVES = "it writes into a tensor that outlives the call"
 _SMALL_STORAGE = 4096  # Entries, up to which a tensor from outside is one input with all its views.
 _SMALL_CONSTANT = 64  # A larger one becomes an input, so that a lookup in it is one read.
 _FEW = 40  # Operations. A step in torch has about so many more around the user's.
@@ -39,6 +42,7 @@ class Tracer(TorchDispatchMode):
     """The first `inputs` of the `graph` are the caller's. An operation may add `nodes_each` on average.
 
     Attributes:
+        clocks: Those that are times, on which the code may branch. `way` is the one that it is taking.
         captured: The next ones: flat views of the tensors from outside that the code read.
         checks: Bools that must hold, or the code would have raised an error.
         failure: Why there is no graph, with the line to blame.
@@ -51,6 +55,10 @@ class Tracer(TorchDispatchMode):
         self.graph, self._inputs, self._nodes_each = graph, inputs, nodes_each
         self.captured, self.checks = list[Tensor](), list[Node]()
         self.failure: str | None = None
+        self.clocks: Collection[int] = ()
+        self.way: Any = None
+        self.first_branch: str | None = None  # The failure, if its ways cannot be merged.
+        self._is_astray = False
         self.has_branched, self.touched, self.operations = False, set[int](), 0
         self._shadows: dict[int, tuple[Nodes, Tensor]] = {}  # The tensor keeps its address from being reused.
         self._places: dict[Any, int] = {}
@@ -63,17 +71,21 @@ class Tracer(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
-            result, (name, writes) = func(*args, **kwargs), _described(func)
+            name, writes = _described(func)
+            written = _tensors([kwargs.get("out", args[0])]) if writes else []
+            if self._is_astray and not all(map(self.is_own, written)):
+                self.fail(_OUTLIVES)
+            result = func(*args, **kwargs)
             if name is None and getattr(result, "dtype", None) in (None, getattr(args[0], "dtype", None)):
                 return result
             tensors, self.operations = _tensors([*args, *kwargs.values()]), self.operations + 1
             self.touched.update([storage(one) for one in tensors])
             try:
                 if not _tensors([result]) and result is not None:
-                    self.leaves_torch(tensors, "it reads a value into Python, as a branch does")
+                    self.leaves_torch(tensors, BRANCH)
                 elif self.failure is None:
                     if writes and not all(map(self.is_own, _tensors([result]))):
-                        raise Untraceable("it writes into a tensor that outlives the call")
+                        raise Untraceable(_OUTLIVES)
                     self.graph.most = min(self._nodes_each * max(self.operations, _FEW), MOST_NODES)
                     self._record(func, name, args, kwargs, tensors, result)
             except Untraceable as reason:
@@ -103,20 +115,28 @@ class Tracer(TorchDispatchMode):
             self.assign(tensor, nodes)
 
     def fail(self, reason: str) -> None:
-        frame: Any = sys._getframe()
-        while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
-            frame = None if frame.f_code is Tracer.run.__code__ else frame.f_back
-        place = f"{frame.f_code.co_filename}, line {frame.f_lineno}: " if frame else ""
-        self.failure = self.failure or place + reason
+        self.failure = self.failure or self.blame(reason)
+        if self._is_astray:
+            raise Untraceable(reason)
+
+    def blame(self, reason: str) -> str:
+        frame = next(_user_frames(), None)
+        return f"{frame.f_code.co_filename}, line {frame.f_lineno}: {reason}" if frame else reason
+
+    @contextmanager
+    def astray(self) -> Iterator[None]:
+        """For code that goes a way which its values would not. A failure then stops it at once."""
+        outer, self._is_astray = self._is_astray, True
+        try:
+            yield
+        finally:
+            self._is_astray = outer
 
     def check(self, conditions: Sequence[Node]) -> None:
         """The code raises an error unless they hold. If it may catch that, the graph lacks its other way."""
-        frame: Any = sys._getframe()
-        while conditions and frame and frame.f_code is not Tracer.run.__code__:
-            if not frame.f_code.co_filename.startswith(_LIBRARIES) and _catches(frame.f_code):
-                self.has_branched = True
-                raise Untraceable("it may catch an error of this line, and go another way")
-            frame = frame.f_back
+        if conditions and any(map(_catches, user_code())):
+            self.has_branched = True
+            raise Untraceable("it may catch an error of this line, and go another way")
         self.checks += conditions
 
     def run(self, function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -189,6 +209,19 @@ class Tracer(TorchDispatchMode):
         own[0][places] = (
             nodes if nodes.size == len(places) else np.broadcast_to(nodes, tensor.shape)
         ).ravel()
+
+
+def user_code() -> list[CodeType]:
+    """The user's functions that the traced call is now within."""
+    return [frame.f_code for frame in _user_frames()]
+
+
+def _user_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code is not Tracer.run.__code__:
+        if not frame.f_code.co_filename.startswith(_LIBRARIES):
+            yield frame
+        frame = frame.f_back
 
 
 def storage(tensor: Tensor) -> int:

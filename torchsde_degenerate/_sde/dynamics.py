@@ -23,6 +23,7 @@ from .._base.calculus import differentiating
 from .._base.errors import FINER, TooCoarse
 from .._base.inputs import check_choice, check_count, check_real, check_shape, model_times
 from .._base.limits import LARGEST_STATE
+from .._compile.branches import each_way
 from .._compile.code import Code
 from .._compile.facts import may_jump
 from .._compile.session import session
@@ -62,6 +63,8 @@ class Dynamics:
         check_choice(getattr(sde, "sde_type", None), "sde.sde_type", ("ito", "stratonovich"))
         self.sde, self.names, self.methods = sde, dict(names or {}), _find_methods(sde, names or {})
         self._mentions_time = any(mentions_time(one) for name, one in self.methods.items() if name != "h")
+        # Merging the ways through each method, and not through a whole step, keeps their number small.
+        self.methods = {name: partial(each_way, one) for name, one in self.methods.items()}
         self._is_joint = "f_and_g" in self.methods or "f_and_g_prod" in self.methods
         if hasattr(sde, "check_grid"):  # An SDE that stands for a discrete chain has only one.
             sde.check_grid(ts)
