@@ -63,12 +63,12 @@ def allowed_error(objective: Objective) -> float:
     return (TOLERANCE if objective.unknowns.problem.effects else objective.tolerance) / 2
 
 
-def log_likelihood(objective: Objective, theta: Tensor, allowed: float | None = None) -> tuple[float, float]:
-    """With its standard error. It takes the paths that an `allowed` one needs, and perhaps another guide."""
+def log_likelihood(objective: Objective, theta: Tensor) -> tuple[float, float]:
+    """With its standard error. It takes the paths that the allowed one needs, and perhaps another guide."""
     surface, count = objective.surface, max(objective.count // 2, objective.first_count)
     share = _DEAR * (5 if surface.model.dynamics.is_compiled else 1)
     most = share * _MOST_WORK / (_HEIGHT_REPLICATES * objective.path_work)
-    allowed, total = allowed or allowed_error(objective), 0
+    allowed, total = allowed_error(objective), 0
 
     def drawn() -> Tensor:
         seed = draw_seed(objective.generator)

@@ -6,9 +6,7 @@ correction is carried along, and a grid costs no paths.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -22,18 +20,16 @@ from .._ladder.jumps import fastest_rate, jump_error
 from .._ladder.resolution import MOST_UNRESOLVED, unresolved_steps, with_clocks_reset
 from .._proposals.model import Model
 from .._smc.weights import normalised
-from .effort import PRECISION, log_likelihood
+from .effort import PRECISION
 from .findings import Findings
-from .newton import Quadratic, Undefined, jackknife
+from .newton import Quadratic, jackknife
 from .objective import Objective
-from .refinement import SHIFT, Optimum, refine, resumed
+from .refinement import SHIFT, Optimum, resumed
 
 _MOST_HALVINGS = 6
 _TRIED_DRAWS, _OFFSETS = 96, [half / 2 for half in range(-12, 13)]  # And points on a line, in posterior sds.
 _REMAINDER = 1.5  # A grid's error over what one halving changes: 4/3 at second order, and 2 at first.
-_SHORT = 4  # Tolerances. A halving that changes more leaves an error of over one, even at second order.
 _WIDTH = 0.05  # The change of a standard error, as a share of it, from which the steps are halved again.
-_ROUGHLY = 0.2  # In sds: how well a peak is placed at which the steps are first chosen.
 _UNRESOLVED = 10.0  # Tolerances: the least error that is put down to steps which pass over a feature.
 UNSOUND = 0.3  # In standard errors: an error from the steps at which the search has not converged.
 
@@ -56,9 +52,6 @@ def on_fine_steps(
     That is the finer of the last two, unless `prefers_coarse` and the coarser will do.
     """
     objective.adapt()
-    if objective.surface.has_defences and objective.may_halve:  # Paths will be dear.
-        with suppress(Undefined):
-            local = _ahead(objective, local)
     found = solve(local, None)
     if objective.steps is None or found.optimum is None:
         return found
@@ -106,23 +99,6 @@ def _is_unresolved(model: Model) -> bool:
         x = with_clocks_reset(chain, x[: usual - usual % size]).view(1, size, -1, x.shape[1])
         weights = torch.ones_like(x[0, ..., 0]) / x.shape[2]
         return unresolved_steps(chain, [0], x, weights) > MOST_UNRESOLVED
-
-
-def _ahead(objective: Objective, local: Quadratic) -> Quadratic:
-    """Skip the grids that a rough likelihood, at a rough peak, shows to be more than one halving short."""
-    allowed = _SHORT * objective.tolerance
-    while objective.may_halve:
-        if not local.is_weak.any():  # No number of paths would place a peak that may be on a boundary.
-            local = refine(objective, local, _ROUGHLY).local
-        grid = objective.grid
-        height, error = log_likelihood(objective, objective.theta, allowed / 3)
-        objective.halve()
-        finer, finer_error = log_likelihood(objective, objective.theta, allowed / 3)
-        if abs(finer - height) < allowed + math.hypot(error, finer_error) or math.isnan(finer):
-            objective.grid = grid
-            break
-        objective.adapt()  # Shorter steps may need fewer defences.
-    return local
 
 
 def judged(objective: Objective, found: Findings, errors: Tensor) -> Findings:

@@ -137,7 +137,9 @@ def _hold(objective: Objective, local: Quadratic) -> Quadratic:
     values = objective.simulated(points)
     changes, is_sound = (values[1:] - values[0]).T, (objective.spread < 2 * SOUND)[1:]
     errors = jackknife(changes)
-    gains = (changes[0] - 3 * errors).nan_to_num(-math.inf)
+    # Runs that are far apart do not show their error, so a gain must exceed their spread too.
+    doubts = (objective.spread * (objective.spread > SOUND))[1:]
+    gains = (changes[0] - 3 * errors - doubts).nan_to_num(-math.inf)
     if gains.max() > LEVEL:
         is_best = gains > gains.max() - LEVEL / 4
         raise _Higher(points[1:][moves.flatten().abs().masked_fill(~is_best, math.inf).argmin()])

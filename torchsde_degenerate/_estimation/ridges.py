@@ -32,36 +32,57 @@ class TooCurved(Exception):
 def on_ridges(objective: Objective, optimum: Optimum) -> Optimum:
     """With the slope and the curvature of the profile, along each axis from which a ridge bends away.
 
-    The corrected Gaussian model finds the ridge, and paths measure it. One that has no correction can only
-    show that there is such a ridge.
+    The corrected Gaussian model finds the ridge, and paths measure it.
     """
-    local, correction = optimum.local, optimum.correction
+    local = optimum.local
     if not objective.is_smooth or len(local.u) == 1 or optimum.is_straight:
         return optimum
-    model = surrogate(objective, correction) if correction else objective.approximate
-    heights = objective.simulated if correction else model
+    if optimum.correction is None:
+        with suppress(Undefined):
+            _check_surface(objective.approximate, local)
+        return optimum._replace(is_straight=True)
+    model = surrogate(objective, optimum.correction)
     for _ in range(_MOST_STEPS):
-        earlier, frame = local, local.frame(WIDTH, least_curvature=1.0)
-        for i in _bent_axes(model, local, frame):
-            local, frame = _with_profile(model, heights, local, frame, i)
-        growth = (local.covariance.diagonal() / earlier.covariance.diagonal()).max()
-        if local is optimum.local or not correction and growth < _OVERSTATED:
+        earlier, local = local, _with_profiles(model, objective.simulated, local)
+        if local is optimum.local:
             return optimum._replace(is_straight=True)
-        if not correction or local is earlier or local.value[0] < earlier.value[0] - _LOST:
+        if local is earlier or local.value[0] < earlier.value[0] - _LOST:
             break
-        if growth < _BENT and (local.distance < 2 * PRECISION or local.is_within_noise):
+        if _growth(local, earlier) < _BENT and (local.distance < 2 * PRECISION or local.is_within_noise):
             objective.keep(local)
             return optimum._replace(local=local)
     raise TooCurved
 
 
+def _check_surface(model: Function, surface: Quadratic) -> None:
+    """A model that is far off cannot measure a ridge, but shows one on which straight differences fail."""
+    if _growth(_with_profiles(model, model, surface), surface) > _OVERSTATED:
+        # Its peak may just be wider than the likelihood's.
+        own = ascend(model, quadratic(model, surface.u, surface), 2 * PRECISION, _MOST_STEPS)
+        if _growth(_with_profiles(model, model, own), own) > _OVERSTATED:
+            raise TooCurved
+
+
+def _growth(local: Quadratic, earlier: Quadratic) -> float:
+    return float((local.covariance.diagonal() / earlier.covariance.diagonal()).max())
+
+
+def _with_profiles(model: Function, heights: Function, local: Quadratic) -> Quadratic:
+    frame = local.frame(WIDTH, least_curvature=1.0)
+    for i in _bent_axes(model, local, frame):
+        local, frame = _with_profile(model, heights, local, frame, i)
+    return local
+
+
 def _bent_axes(model: Function, local: Quadratic, frame: Tensor) -> list[int]:
     curvatures = (frame @ local.precision * frame).sum(1)
     spans = torch.minimum(curvatures.rsqrt(), _FURTHEST / frame.norm(dim=1))
-    moves = frame * spans[:, None]
+    moves = torch.cat([frame, frame * spans[:, None]])
     values = model(torch.cat([local.u[None], local.u + moves, local.u - moves]))[:, 0]
-    falls = (values[0] - values[1:]).view(2, -1).sum(0)
-    return (falls > _BENT * curvatures * spans**2).nonzero()[:, 0].tolist()
+    near, far = (values[0] - values[1:]).view(2, 2, -1).sum(0)
+    # The curvature may be from differences that were wide enough to hold the bend already.
+    least = near.clamp(curvatures / 4, curvatures)
+    return (far > _BENT * least * spans**2).nonzero()[:, 0].tolist()
 
 
 def _with_profile(

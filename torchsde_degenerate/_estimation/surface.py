@@ -135,10 +135,6 @@ class Surface:
         """Whether the paths have modes that no Gaussian guide covers."""
         return any(part.has_poor_guide for part in self.subsets)
 
-    @property
-    def has_defences(self) -> bool:
-        return any(part.has_defences for part in self.subsets)
-
     def raise_fault(self) -> None:
         if self.fault is not None:
             raise self.fault
