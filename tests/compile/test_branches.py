@@ -5,6 +5,7 @@ import math
 import random
 import re
 
+import numpy as np
 import pytest
 import torch
 from scipy.optimize import minimize
@@ -130,6 +131,50 @@ def test_other_branches_are_left_to_torch_and_change_nothing(function):
     assert code.listing is None and all(code.may_read)
     assert re.search(r"test_branches.py, line \d+: ", code.reason)
     assert RATES.all() and not getattr(function, "is_late", False)
+
+
+class Treated:
+    def __init__(self):
+        self.rate, self.table, self.log, self.levels = 1.0, {"rate": 1.0}, [], np.ones(2)
+        self.scale = torch.tensor(1.0)
+
+    def treat(self):
+        self.rate = 2.0
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        Treated.treat,
+        lambda own: own.table.update(rate=2.0),
+        lambda own: own.log.append(1),
+        lambda own: setattr(own.scale, "data", torch.tensor(2.0)),
+        lambda own: own.levels.fill(2),
+    ],
+)
+def test_a_way_that_is_never_taken_changes_no_object(change):
+    own = Treated()
+
+    def function(t, x):
+        if t > 50:
+            change(own)
+        return x * own.scale * own.rate * own.table["rate"] * own.levels[0] + len(own.log)
+
+    assert traced(function).listing is None
+    assert torch.equal(function(0, X), X)
+
+
+@pytest.mark.parametrize("read", [lambda t: t, float])
+def test_an_sde_that_remembers_a_switch_is_refused(read):
+    own = Treated()
+
+    def f(t, x):
+        if read(t) > 5:
+            own.treat()
+        return own.rate - x
+
+    with pytest.raises(ValueError, match="keeps a state"):
+        fit(SDE(f, lambda t, x: torch.ones_like(x)), 0.0, [0, 10], whole, at=[4, 10], y=[1.0, 2.0])
 
 
 AT = torch.arange(1, 21).double() / 2

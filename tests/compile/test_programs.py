@@ -11,7 +11,7 @@ from torch import distributions as laws
 from torch.nn import functional
 
 from tests.helpers import rng
-from torchsde_degenerate._compile.code import Code
+from torchsde_degenerate._compile.code import Code, _agrees
 from torchsde_degenerate._compile.facts import degrees, may_jump
 
 TABLE = torch.linspace(-1, 2, 200).double() ** 3
@@ -159,6 +159,12 @@ def test_what_scientists_write_compiles(name):
         code = traced(WRITTEN[name], x)
         assert code.reason is None
         assert_same(run(code, x), WRITTEN[name](x))
+
+
+def test_rounding_in_a_small_difference_does_not_pass_for_a_state():
+    """float32 may round a nudge of the state away, so that it shows no rounding."""
+    eager = torch.tensor([4e-6, -2e-5, -1e-5, -2e-5, 4e-5]).double()
+    assert _agrees(eager + 2e-9, eager, eager) and not _agrees(eager * 1.01, eager, eager)
 
 
 def test_strided_inputs_and_wild_indices_read_only_their_own_memory():

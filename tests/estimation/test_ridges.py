@@ -6,6 +6,7 @@ import torch
 from scipy.optimize import least_squares
 
 import torchsde_degenerate as td
+from problems.series import with_unknowns
 from tests.helpers import whole
 
 AT, NOISE = np.arange(1.0, 13), 0.02
@@ -56,3 +57,11 @@ def test_an_activation_energy_from_three_close_temperatures(seed, has_lag):
 def test_a_ridge_that_cannot_be_followed_is_named():
     with pytest.warns(UserWarning, match="curved ridge"):
         assert not study(3, 0.5)[0].converged
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, 3])
+def test_a_gaussian_model_with_a_wider_peak_is_no_ridge(seed):
+    p = with_unknowns("tbill", kappa=0.123, mu=1.34, s=1.98)
+    found = td.estimate(*p.model, **p.data, seed=seed, progress=False)
+    assert found.converged and float(found.std_errors["mu"]) == pytest.approx(4.2, rel=0.15)

@@ -28,11 +28,11 @@ class Growth(Study):
         return self.speed.sqrt() * self.sigma * x
 
 
-def law(rate, sigma, speed):
+def law(rate, sigma, speed, at=AT):
     """Of the data, from log x = 0."""
-    early, late = (speed * rate * one.outer(AT, AT) for one in (np.minimum, np.maximum))
+    early, late = (speed * rate * one.outer(at, at) for one in (np.minimum, np.maximum))
     covariance = sigma**2 / (2 * rate) * (np.exp(early - late) - np.exp(-early - late))
-    return stats.multivariate_normal(cov=covariance + NOISE**2 * np.eye(len(AT)))
+    return stats.multivariate_normal(cov=covariance + NOISE**2 * np.eye(len(at)))
 
 
 def study(speed, **options):
@@ -76,3 +76,23 @@ def test_the_bridge_begins_near_the_steps_of_the_estimate(monkeypatch):
     expected = law(*map(float, found.values.values()), 20.0).logpdf(y[7])
     assert float(found.bridge.log_likelihood()[7]) == pytest.approx(expected, abs=0.1)
     assert max(tried) <= 8 * min(tried)
+
+
+def test_a_guarded_log_does_not_let_the_forecast_run_off_below_zero():
+    """Over a long gap, the Gaussian model's states would reach below zero, where this drift explodes."""
+
+    class Guarded(Growth):
+        def f(self, t, x):
+            return x * (self.sigma**2 / 2 - self.rate * x.clamp_min(1e-9).log())
+
+    at, sde = np.array([0.3, 0.8, 4.0, 4.4, 5.0]), Guarded()
+    sde.rate.data.fill_(0.4)
+    y = law(1.0, 0.4, 1.0, at).rvs(20, random_state=np.random.default_rng(0))
+    model = sde, [1.0], [0, 5], lambda x: x.clamp_min(1e-9).log()
+    found = td.estimate(*model, at=at, y=y[..., None], noise_std=NOISE, seed=0, progress=False)
+    best = optimize.minimize(
+        lambda theta: -law(*theta, 1.0, at).logpdf(y).sum(), [1.0, 0.4], method="Nelder-Mead"
+    )
+    assert found.converged
+    for name, value in zip(found.values, best.x):
+        assert abs(found.values[name] - value) < 0.15 * found.std_errors[name]

@@ -1,6 +1,6 @@
 """Code that branches on the time, as in `if t < 15`, is traced each way, and the results are merged.
 
-The first run goes the true way. Later ones are led astray, so they may neither write to the user's tensors
+The first run goes the true way. Later ones are led astray, so they may neither change the user's objects
 nor leave torch. Whatever is in doubt leaves the code to torch, as any other branch does.
 """
 
@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import lru_cache
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,8 @@ import torch
 from torch import Tensor
 
 from .graph import Listing, Node, Untraceable
-from .tracer import BRANCH, Tracer, active, user_code
+from .snapshot import Snapshot
+from .tracer import BRANCH, Tracer, active, user_frames
 
 _MOST_WAYS = 32  # Each is traced, and the machine computes them all.
 
@@ -31,6 +32,7 @@ class Way:
     given: dict[Node, bool]
     chosen: dict[Node, bool] = field(default_factory=dict)
     unmet: set[Node] = field(default_factory=set)
+    frames: set[FrameType] = field(default_factory=set)  # Within which it has branched.
 
 
 def each_way(function: Callable[..., Any], *args: Any) -> Any:
@@ -57,7 +59,12 @@ def outcome(tracer: Tracer, condition: Tensor) -> bool | None:
     if (way := tracer.way) is None or tracer.failure is not None or condition.numel() != 1:
         return None
     node = tracer.nodes(condition).item().differs(0)
-    if node.lanes or not _reads(node, tracer.clocks) or any(map(_keeps_state, user_code())):
+    way.frames.update(user_frames())
+    if (
+        node.lanes
+        or not _reads(node, tracer.clocks)
+        or any(_sets_a_nonlocal(one.f_code) for one in way.frames)
+    ):
         return None
     tracer.has_branched, tracer.first_branch = True, tracer.first_branch or tracer.blame(BRANCH)
     way.unmet.discard(node)
@@ -93,8 +100,14 @@ def _merged(
             found = [_either(node, *pair) for pair in zip(*sides[:: 1 if taken else -1])]
         return found
 
-    with tracer.astray():
-        nodes = explored(first, real)
+    objects = Snapshot(first.frames)
+    try:
+        with tracer.astray():
+            nodes = explored(first, real)
+    finally:
+        has_state = objects.undo()
+    if has_state:
+        raise Untraceable
     copies = [one.clone(memory_format=torch.contiguous_format) for one in tensors]
     with torch._C.DisableTorchFunction():
         for copy, own in zip(copies, nodes):
@@ -143,14 +156,10 @@ def _reads(node: Node, inputs: Collection[int]) -> bool:
 
 
 @lru_cache(1024)
-def _keeps_state(code: CodeType) -> bool:
-    """Whether it sets anything that a later call could read."""
-    return any(
-        one.opname in ("STORE_ATTR", "STORE_GLOBAL")
-        or one.opname == "STORE_DEREF"
-        and one.argval in code.co_freevars
-        for one in dis.get_instructions(code)
-    )
+def _sets_a_nonlocal(code: CodeType) -> bool:
+    """A frame does not show its cells, so no snapshot has them."""
+    stored = {one.argval for one in dis.get_instructions(code) if one.opname == "STORE_DEREF"}
+    return not stored.isdisjoint(code.co_freevars)
 
 
 def _versions(args: Any) -> list[int]:

@@ -163,6 +163,7 @@ def _agrees(*results: Tensor) -> bool:
     found, eager, moved = np.broadcast_arrays(*(one.double().numpy(force=True) for one in results))
     with np.errstate(all="ignore"):
         moves, size = (np.nan_to_num(abs(one), posinf=0) for one in (moved - eager, eager))
+        size = size + np.median(size, 0)  # A small value may be the difference of usual ones.
         allowed = _TOLERANCE * size + _ALLOWANCE * (moves + moves.mean(0) + _NUDGE**2 * size.max(initial=0))
         is_off = np.isfinite(eager) & ~(abs(found - eager) <= allowed)
     return bool(is_off.reshape(len(is_off), -1).any(1).mean() <= _MOST_ODD)
@@ -219,6 +220,8 @@ class _Watcher(TorchFunctionMode):
                     return _TRUTHS[name](taken)
         if name in _ESCAPES:
             tracer.leaves_torch(args[:1], "it takes a value out of torch, as NumPy or float() does")
+        elif func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            tracer.fail("it replaces a tensor's data")
         elif name == "new" and (read := list(tensors_in(args[1:]))):
             tracer.leaves_torch(read, "it reads a value into Python")
         elif name in ("tensor", "as_tensor", "asarray", "new_tensor"):

@@ -120,7 +120,7 @@ class Tracer(TorchDispatchMode):
             raise Untraceable(reason)
 
     def blame(self, reason: str) -> str:
-        frame = next(_user_frames(), None)
+        frame = next(user_frames(), None)
         return f"{frame.f_code.co_filename}, line {frame.f_lineno}: {reason}" if frame else reason
 
     @contextmanager
@@ -134,7 +134,7 @@ class Tracer(TorchDispatchMode):
 
     def check(self, conditions: Sequence[Node]) -> None:
         """The code raises an error unless they hold. If it may catch that, the graph lacks its other way."""
-        if conditions and any(map(_catches, user_code())):
+        if conditions and any(_catches(frame.f_code) for frame in user_frames()):
             self.has_branched = True
             raise Untraceable("it may catch an error of this line, and go another way")
         self.checks += conditions
@@ -211,12 +211,8 @@ class Tracer(TorchDispatchMode):
         ).ravel()
 
 
-def user_code() -> list[CodeType]:
-    """The user's functions that the traced call is now within."""
-    return [frame.f_code for frame in _user_frames()]
-
-
-def _user_frames() -> Iterator[FrameType]:
+def user_frames() -> Iterator[FrameType]:
+    """Of the user's functions that the traced call is now within."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code is not Tracer.run.__code__:
         if not frame.f_code.co_filename.startswith(_LIBRARIES):

@@ -22,6 +22,7 @@ from .refinement import Optimum, measured_height, refine
 from .ridges import TooCurved, on_ridges, profiled
 from .scans import along
 from .search import Peak, Search
+from .switches import on_kinks
 
 _OFFSETS = (1.0, 2.0, 4.0, 8.0, 16.0)  # In u, at which a parameter of little curvature is tried.
 _LEVEL_ALONG = 0.005  # A fall of a profile at distance one that is none: it means an sd of ten.
@@ -161,7 +162,7 @@ def _hold(objective: Objective, local: Quadratic) -> Quadratic:
 
 def _examined(objective: Objective, optimum: Optimum) -> Findings:
     try:
-        optimum = on_ridges(objective, optimum)
+        optimum = on_kinks(objective, on_ridges(objective, optimum))
     except TooCurved:
         return unfinished(
             objective,

@@ -5,6 +5,7 @@ Straight differences leave such a ridge, and overstate its curvature. The profil
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -16,8 +17,10 @@ from .effort import PRECISION
 from .newton import WIDTH, Function, Quadratic, Undefined, ascend, quadratic
 from .objective import Objective
 from .refinement import Optimum, surrogate
+from .switches import moving
 
 _BENT = 1.25  # The fall at one sd over that of a parabola, from which a ridge bends.
+_KINKED = 0.02  # The share of a switch in an axis, from which its kinks could pass for a bend.
 _FURTHEST = 3.0  # In u, at which that fall is taken if one sd is further.
 _OVERSTATED = 2.0  # The growth of a variance on the profile, from which a response surface is not believed.
 _LOST = 1.0  # In log likelihood: a fall in one step that shows the ridge to be lost.
@@ -37,13 +40,14 @@ def on_ridges(objective: Objective, optimum: Optimum) -> Optimum:
     local = optimum.local
     if not objective.is_smooth or len(local.u) == 1 or optimum.is_straight:
         return optimum
+    with_profiles = partial(_with_profiles, moving(objective, local.u))
     if optimum.correction is None:
         with suppress(Undefined):
-            _check_surface(objective.approximate, local)
+            _check_surface(objective.approximate, local, with_profiles)
         return optimum._replace(is_straight=True)
     model = surrogate(objective, optimum.correction)
     for _ in range(_MOST_STEPS):
-        earlier, local = local, _with_profiles(model, objective.simulated, local)
+        earlier, local = local, with_profiles(model, objective.simulated, local)
         if local is optimum.local:
             return optimum._replace(is_straight=True)
         if local is earlier or local.value[0] < earlier.value[0] - _LOST:
@@ -54,12 +58,12 @@ def on_ridges(objective: Objective, optimum: Optimum) -> Optimum:
     raise TooCurved
 
 
-def _check_surface(model: Function, surface: Quadratic) -> None:
+def _check_surface(model: Function, surface: Quadratic, with_profiles: Callable[..., Quadratic]) -> None:
     """A model that is far off cannot measure a ridge, but shows one on which straight differences fail."""
-    if _growth(_with_profiles(model, model, surface), surface) > _OVERSTATED:
+    if _growth(with_profiles(model, model, surface), surface) > _OVERSTATED:
         # Its peak may just be wider than the likelihood's.
         own = ascend(model, quadratic(model, surface.u, surface), 2 * PRECISION, _MOST_STEPS)
-        if _growth(_with_profiles(model, model, own), own) > _OVERSTATED:
+        if _growth(with_profiles(model, model, own), own) > _OVERSTATED:
             raise TooCurved
 
 
@@ -67,10 +71,13 @@ def _growth(local: Quadratic, earlier: Quadratic) -> float:
     return float((local.covariance.diagonal() / earlier.covariance.diagonal()).max())
 
 
-def _with_profiles(model: Function, heights: Function, local: Quadratic) -> Quadratic:
+def _with_profiles(switches: list[int], model: Function, heights: Function, local: Quadratic) -> Quadratic:
     frame = local.frame(WIDTH, least_curvature=1.0)
+    shares = frame.square() * local.precision.diagonal()
+    is_kinked = shares[:, switches].sum(1) > _KINKED * shares.sum(1)
     for i in _bent_axes(model, local, frame):
-        local, frame = _with_profile(model, heights, local, frame, i)
+        if not is_kinked[i]:
+            local, frame = _with_profile(model, heights, local, frame, i)
     return local
 
 

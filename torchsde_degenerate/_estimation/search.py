@@ -23,6 +23,7 @@ from .mixture import sobol
 from .newton import FEW, Quadratic, Undefined, ascend, jackknife, quadratic
 from .objective import Objective
 from .scans import REACH, along, fine_scan, images, ladder, local_maxima, trough
+from .switches import neighbours, placed
 
 RELEVANT = 10.0  # A peak this far below the best, in log mass, holds none of the posterior.
 _NEAR = 0.3  # In sds: where a climb ends,
@@ -82,6 +83,10 @@ class Search:
         self._find_scales(objective.unknowns.start)
         self._find_signs()
         self._begin()
+        if (start := placed(objective, self._start)) is not None:
+            self._climb(start)
+            objective.surface.restore(self.peaks[0].anchors)
+            objective.keep(self.peaks[0].local)
         if objective.steps is not None:
             # The SDE may be far stiffer at the start than at the peak, or less so.
             with suppress(ValueError):
@@ -342,6 +347,8 @@ class Search:
             best = height[is_top].argsort(descending=True)[:most]
             points.append(along(centre, i, places[is_top][best]))
             values.append(height[is_top][best])
+        points.append(neighbours(objective, local))
+        values.append(self._values(points[-1]))
         ordered, order = torch.cat(values).sort(descending=True, stable=True)
         return torch.cat(points)[order][ordered > -math.inf], ordered[ordered > -math.inf]
 

@@ -33,6 +33,7 @@ class Lineariser(NamedTuple):
         averages: Whether σ is taken at every point, and not just at their centre.
         has_slopes: Whether its slopes are wanted too.
         dtype: In which the SDE is given the points.
+        lowest: A boundary that the SDE respects. Points are raised to it, as the drift may explode beyond.
     """
 
     floor: Tensor
@@ -40,11 +41,15 @@ class Lineariser(NamedTuple):
     averages: bool
     has_slopes: bool
     dtype: torch.dtype
+    lowest: Tensor | None
 
     def evaluated(self, step: Step, belief: Belief) -> tuple[Tensor, Tensor, Tensor]:
         """The next state's mean `(N, points, n)`, F `(N, points or 1, n, d)`, and where σ varies."""
         points = compiled(_points, len(belief.mean), belief=belief, floor=self.floor, eps=self.eps)
-        (b, sigma), (count, each) = step.at(points.flatten(0, 1).to(self.dtype), None), points.shape[:2]
+        inside = points
+        if self.lowest is not None:  # An intervention or a random start may have put the belief beyond it.
+            inside = points.maximum(self.lowest.where(belief.mean >= self.lowest, -torch.inf)[:, None])
+        (b, sigma), (count, each) = step.at(inside.flatten(0, 1).to(self.dtype), None), points.shape[:2]
         values, h = sigma.values().flatten(1), for_rows(step.h, points)[..., None]
         varies = points.new_zeros(1, dtype=torch.bool)
         if len(values) > 1:

@@ -113,7 +113,7 @@ class Smoother:
         averages = not self.is_lean and (dynamics.noise_may_vary or n > dynamics.size)
         has_slopes = averages and self.K * groups * (2 * n + 1) * n * dynamics.d <= NOISE_SLOPE_VALUES
         dtype = dynamics.like.dtype if self.is_lean else torch.float64
-        return Lineariser(self.floor[None], self.eps, averages, has_slopes, dtype)
+        return Lineariser(self.floor[None], self.eps, averages, has_slopes, dtype, dynamics.lowest)
 
     def _filtered(self) -> Belief:
         """Assumed-density filtering, which also makes the first factors."""

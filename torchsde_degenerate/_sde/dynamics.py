@@ -18,11 +18,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .._base.calculus import differentiating
 from .._base.errors import FINER, TooCoarse
 from .._base.inputs import check_choice, check_count, check_real, check_shape, model_times
 from .._base.limits import LARGEST_STATE
+from .._base.random import normal
 from .._compile.branches import each_way
 from .._compile.code import Code
 from .._compile.facts import may_jump
@@ -40,6 +42,7 @@ _METHODS = {
 }
 _NOISE_TYPES = "diagonal", "scalar", "additive", "general"
 _MOST_GUESSED_CHANNELS = 64
+_MOST_BOUNDED, _BOUNDARY_STATES = 32, 32  # Coordinates that are tried at zero, and the states for each.
 
 
 class Dynamics:
@@ -159,7 +162,10 @@ class Dynamics:
 
         with session() as own, evaluating(self.sde):
             if (key := (Dynamics, self.key)) not in own.known:
-                own.known[key] = Code(given, [self._example], [self.times[0]], self._example[:1]), self.sde
+                code = Code(given, [self._example], [self.times[0]], self._example[:1])
+                if code.listing is None and self._mentions_time and self.size <= LARGEST_STATE:
+                    _check_forgets(partial(given, self._example), self.times)
+                own.known[key] = code, self.sde
             return own.known[key][0]
 
     @property
@@ -211,6 +217,26 @@ class Dynamics:
         except Exception:
             return True
         return not all((one == one[:1]).all() for one in values)
+
+    @cached_property
+    def lowest(self) -> Tensor | None:
+        """`(1, n)`: zero for coordinates that seem unable to turn negative, as a population is, or else −∞.
+
+        It is `None` where that does not matter to a guide, which alone may use this guess.
+        """
+        if self.size > _MOST_BOUNDED or self.degrees()[0] <= 1:
+            return None
+        start, is_own = self._example[:1], torch.eye(self.size, device=self.like.device)[:, None] > 0
+        shifts = normal((_BOUNDARY_STATES, self.size), start, torch.Generator().manual_seed(0))
+        x = torch.where(is_own, 0, start + shifts * (1 + start.abs()))
+        with suppress(Exception), torch.no_grad(), evaluating(self.sde):
+            b, sigma = self.given(self.times[0], x.flatten(0, 1))
+            is_held = ((b >= 0) & (sigma.matrix() == 0).all(2)).view_as(x)
+            if (is_bounded := (is_held | ~is_own).flatten(1).all(1) & (start[0] >= 0)).any():
+                return pad(torch.where(is_bounded, 0, -math.inf), (0, self.n - self.size), value=-math.inf)[
+                    None
+                ]
+        return None
 
     def given(self, t: Tensor, x: Tensor) -> tuple[Tensor, Sigma]:
         """The drift and σ as the SDE states them, from the methods that torchsde's Euler would call."""
@@ -342,6 +368,20 @@ def _names_argument(code: CodeType, place: int) -> bool:
         one.argval if isinstance(one.argval, tuple) else (one.argval,) for one in dis.get_instructions(code)
     )
     return any(code.co_varnames[place] in one for one in named)
+
+
+def _check_forgets(given: Callable[[Tensor], list[Tensor]], times: Tensor) -> None:
+    """A solver calls the SDE in order of time, and we do not. One that is random is not judged."""
+    is_changed = False
+    with suppress(Exception), torch.no_grad():
+        order = times[0], times[0], *times[:: 1 + len(times) // 8], times[-1], times[0]
+        first, again, *_, last = (torch.cat([one.flatten() for one in given(t)]) for t in order)
+        is_changed = torch.equal(first, again) and not torch.allclose(first, last)
+    if is_changed:
+        raise ValueError(
+            "The SDE gives other values at the first time once it has been called at later ones, so it keeps "
+            "a state. Compute f and g from t and x alone, as in `rate = late if t > 15 else early`."
+        )
 
 
 def _with_autograd(method: Callable[..., Any], t: Tensor, x: Tensor, *more: Tensor) -> Any:
