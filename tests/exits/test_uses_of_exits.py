@@ -194,6 +194,15 @@ def test_the_max_seconds_of_fit_serve_the_calls():
     assert found.item() == pytest.approx(wald(20, 0.03, math.log(2.5), 0.4)[0], abs=0.5)
 
 
+def test_other_trials_need_their_covariates():
+    sde = Drifting(sigma=torch.tensor(1.0))
+    bridge = td.fit(sde, 0.0, [0, 2], exits=td.Exits(UP, [0.5, 1.0]), per_subject={"sigma": [0.5, 2.0]})
+    with pytest.raises(ValueError, match=r"need \['sigma'\] in per_subject"):
+        bridge.log_likelihood(exits=td.Exits(UP, [1.0]))
+    again = bridge.log_likelihood(exits=td.Exits(UP, [1.0]), per_subject={"sigma": [2.0]})
+    assert again.item() == pytest.approx(bridge.log_likelihood()[1].item(), abs=0.01)
+
+
 def test_an_exit_that_no_noise_reaches():
     exits = td.Exits({"up": lambda x: x[:, 1] - 1}, [0.5])
     with pytest.raises(ValueError, match="no path"):

@@ -323,8 +323,8 @@ def _notes(names: list[str], findings: Findings) -> list[str]:
         bounded := [name for name, one in zip(names, variances) if math.isnan(one)]
     ):
         notes.append(
-            f"The maximum is on the boundary for {', '.join(bounded)}, or at infinity, where there is no "
-            "standard error. Those of the others take that as known."
+            f"The maximum is on the boundary for {', '.join(bounded)}, or at infinity, or the data "
+            "cannot tell it from there. So it has no standard error, and the others take it as known."
         )
     return notes + findings.notes
 

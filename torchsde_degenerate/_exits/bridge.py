@@ -18,6 +18,7 @@ from .._base.random import make_generator, uniform
 from .._bridge import Bridge, nodes_at
 from .._compile.session import session
 from .._compiled import Compiled
+from .._conditions.labels import columns
 from .._sampling.samples import Samples
 from .._sde.calls import reasons
 from .._training.setup import Problem
@@ -149,6 +150,9 @@ class ExitBridge(Bridge):
 
     def _for(self, exits: Exits | None, y: Any = None, at: Any = None, per_subject: Any = None) -> Process:
         if exits is not None:
+            given = columns(per_subject, "per_subject")
+            if missing := [name for name in self._process.context.names if name not in given]:
+                raise ValueError(f"Other trials need {missing} in per_subject= too, as the fitted ones had.")
             return surveyed(replace(self._problem, y=y, at=at, per_subject=per_subject), exits)
         if any(one is not None for one in (y, at, per_subject)):
             raise ValueError("Other trials need their exits= too. Pass num_samples by name.")

@@ -84,8 +84,8 @@ class Trials(NamedTuple):
         if len(rows := (~((times >= ts[0]) & (times <= ts[-1]))).nonzero()):
             raise ValueError(
                 f"Trial {labels[int(rows[0])]} has the time {float(times[rows[0]]):.10g}, but each must lie "
-                f"within the range of ts, [{ts[0]:.10g}, {ts[-1]:.10g}]. Extend ts. For a trial that never "
-                "left, give the time until which it was watched, and None in by."
+                f"within the range of ts, [{ts[0]:.10g}, {ts[-1]:.10g}]. For a trial that never left, give "
+                "the time until which it was watched, and None in by. For a later one, extend ts."
             )
         numbers = _numbers(list(exits.where), by[0], labels) if by else [0] * len(labels)
         return cls(times - ts[0], torch.tensor(numbers, device="cpu"), labels)

@@ -139,9 +139,7 @@ def restudied(
         ):
             needed |= {f"{argument}={{{name!r}: ...}}": given is None or name not in given for name in names}
         if missing := [name for name, is_missing in needed.items() if is_missing]:
-            raise ValueError(
-                f"The bridge was fitted with them, so other times need {' and '.join(missing)} too."
-            )
+            raise ValueError(f"Other times need {' and '.join(missing)} too, as the fitted ones had.")
         observation = copy.copy(observation)
         observation.noise_std = noise[0] if is_by_time else observation.noise_std
     elif per_subject is not None and (missing := [name for name in base.names if name not in per_subject]):
