@@ -36,9 +36,12 @@ class Snapshot:
         for one, old in changed:
             if isinstance(one, CellType):
                 one.cell_contents = old[0] if old else None
-            elif isinstance(one, dict | set):
-                one.clear()
+            elif isinstance(one, dict):  # Never emptied, since it may be a module's globals.
+                for key in one.keys() - old.keys():
+                    del one[key]
                 one.update(old)
+            elif isinstance(one, set):
+                one ^= one ^ old
             elif isinstance(one, list):
                 one[:] = old
             else:
