@@ -487,6 +487,12 @@ class Bridge:
                 one.xs.fill_(math.nan)
         xs = torch.stack([one.xs for one in picks], 1) if len(picks) > 1 else picks[0].xs[:, None]
         marks = torch.stack([one.marks for one in picks])
+        if math.isnan(self._model.grid_error or 0) and not all(one.refusal for one in picks):
+            warnings.warn(
+                "The steps are unchecked, since no path of that check met the condition. To judge them, "
+                "compare log p(y) with that of a fit on closer ts.",
+                stacklevel=3,
+            )
 
         def each(measure: Callable[[Picks], float]) -> Tensor:
             return dynamics.like.new_tensor([math.nan if one.refusal else measure(one) for one in picks])

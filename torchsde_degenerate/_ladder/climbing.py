@@ -146,8 +146,10 @@ class Ladder:
         (coarse, fine), own = self._rungs[-2:], self._steps.halvings
         if not fine.is_met.all() and fine.blown_share > _UNSTABLE:
             return None
-        if not fine.is_met.any():  # Sampling will say why.
-            return None if _halvings(fine) < own else (fine, fine.log_p * math.nan)
+        if not fine.is_met.any():
+            # A control that works on all the `ts` may fail on some of them. Otherwise sampling says why.
+            is_thinned = judges_at_ts(self.model.evidence.route) and len(self._ts) < len(ts)
+            return None if _halvings(fine) < own + is_thinned else (fine, fine.log_p * math.nan)
         if (fine.is_met & ~coarse.is_met).any() or 0 < fine.blown_share < coarse.blown_share / 2:
             return None
         if self._fastest < 2 and self.is_thorough and len(self._rungs) < _LEAST_IF_NOISE_JUMPS:
