@@ -47,6 +47,7 @@ HARD = {
     "an evidence whose error from the steps is within a rough peak's noise": ("posterior", None, [970009]),
     "a hidden coordinate that is off where log p is not": ("linear", None, [960012]),
     "a frequency whose peak a wrong phase hides": ("estimate", None, [920025]),
+    "a dead particle whose square overflows": ("filter", None, [990009]),
     "a mode with the other sign and the opposite phase": ("posterior", None, [920006]),
     "a Hessian whose noise looks small, and one from beside the peak": ("exits", None, [940050, 940093]),
     "a rare mode that only one grid finds": ("modes", None, [800005]),

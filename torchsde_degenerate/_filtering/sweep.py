@@ -138,6 +138,7 @@ class Sweep(Observer):
         groups, is_cut = particles.groups, self.is_cut[:, place, None]
         x, free = (one.unflatten(0, (groups, -1)) for one in (particles.x, self._forecast.x))
         weights = normalised(log_weights := particles.log_weights.view(groups, -1))
+        x = torch.where(weights[..., None] > 0, x, 0)  # The square of one that was flung far may overflow.
         mean = weights[:, None] @ x
         std = (weights[:, None] @ (x - mean).square()).sqrt()
         mean, std = torch.where(is_cut, mean[:, 0], free.mean(1)), torch.where(is_cut, std[:, 0], free.std(1))
